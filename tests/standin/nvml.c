@@ -1,0 +1,231 @@
+/* A scriptable NVML; see README.md. The structs are laid out as in nvml.h. */
+#include "script.h"
+#include <poll.h>
+
+typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; } Pci;
+typedef struct { u64 total, free, used; } Memory1;
+typedef struct { unsigned version; u64 total, reserved, free, used; } Memory2;
+typedef struct { unsigned pid; u64 bytes; } Process1;
+typedef struct { unsigned pid; u64 bytes; unsigned gi, ci; } Process2;
+typedef struct { unsigned id, scope; long long time, latency; unsigned type, code; u64 value; } Field;
+typedef struct { unsigned char cluster[16]; unsigned status, clique; unsigned char state; } Fabric;
+typedef struct { unsigned code, state; char info[128], product[128]; unsigned enabled, expiry[4]; } Feature;
+typedef struct { int supported; unsigned count; Feature features[3]; } Licences;
+typedef const char *Device;
+typedef struct { Device device; u64 type, data; unsigned gi, ci; } Event;
+
+enum { SLOTS = 1024, XID_EVENT = 8, RECOVERY_FIELD = 230 };
+static const char devices[SLOTS];
+static char watched[SLOTS];
+static int control = -1, events = -1;
+#define SLOT(device) ((int)((device) - devices))
+
+int nvmlInit_v2(void) {
+    int code = fault(DRIVER, "init");
+    if (code) return code;
+    control = open_file("driver", O_RDONLY);
+    if (control < 0) return NOT_LOADED;
+    close(control);
+    control = open_file("nvidiactl", O_RDONLY);
+    return OK;
+}
+
+int nvmlShutdown(void) {
+    close(control);
+    return OK;
+}
+
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { return string(DRIVER, "version", out, size); }
+int nvmlSystemGetCudaDriverVersion_v2(int *out) { *out = 13000; return OK; }
+
+int nvmlDeviceGetCount_v2(unsigned *out) {
+    int code = fault(DRIVER, "count");
+    size_t count;
+    free(list(DRIVER, "gpus", &count));
+    *out = count;
+    return code;
+}
+
+static int nth(int slot, const char *key, unsigned index, Device *out, int missing) {
+    size_t count;
+    u64 *slots = list(slot, key, &count);
+    int found = slots && index < count;
+    if (found) *out = devices + slots[index];
+    free(slots);
+    return found ? fault(SLOT(*out), "handle") : missing;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device *out) { return nth(DRIVER, "gpus", index, out, INVALID_ARGUMENT); }
+int nvmlDeviceGetMigDeviceHandleByIndex(Device d, unsigned index, Device *out) { return nth(SLOT(d), "slices", index, out, NOT_FOUND); }
+int nvmlDeviceGetMaxMigDeviceCount(Device d, unsigned *out) { *out = 7; return fault(SLOT(d), "slices"); }
+
+#define STRING(call, key) int call(Device d, char *out, unsigned size) { return string(SLOT(d), key, out, size); }
+STRING(nvmlDeviceGetUUID, "uuid")
+STRING(nvmlDeviceGetName, "name")
+STRING(nvmlDeviceGetSerial, "serial")
+
+#define NUMBER(call, key) int call(Device d, unsigned *out) { return number(SLOT(d), key, out); }
+NUMBER(nvmlDeviceGetMinorNumber, "minor")
+NUMBER(nvmlDeviceGetComputeMode, "compute_mode")
+NUMBER(nvmlDeviceGetUtilizationRates, "utilization")
+NUMBER(nvmlDeviceGetPowerUsage, "power")
+NUMBER(nvmlDeviceGetEnforcedPowerLimit, "power_limit")
+NUMBER(nvmlDeviceGetPersistenceMode, "persistence")
+NUMBER(nvmlDeviceGetCurrPcieLinkWidth, "pcie_width")
+NUMBER(nvmlDeviceGetMaxPcieLinkWidth, "pcie_max_width")
+NUMBER(nvmlDeviceGetCurrPcieLinkGeneration, "pcie_generation")
+NUMBER(nvmlDeviceGetMaxPcieLinkGeneration, "pcie_max_generation")
+NUMBER(nvmlDeviceGetRetiredPagesPendingStatus, "retirement_pending")
+NUMBER(nvmlDeviceGetVirtualizationMode, "virtualization")
+NUMBER(nvmlDeviceGetNumaNodeId, "memory_node")
+NUMBER(nvmlDeviceGetGpuInstanceId, "gi")
+NUMBER(nvmlDeviceGetComputeInstanceId, "ci")
+
+int nvmlDeviceGetTemperature(Device d, int sensor, unsigned *out) { return sensor ? INVALID_ARGUMENT : number(SLOT(d), "temperature", out); }
+int nvmlDeviceGetCurrentClocksThrottleReasons(Device d, u64 *out) { return numbers(SLOT(d), "throttle", out, 1); }
+
+static void spell(const char *address, Pci *out) {
+    memset(out, 0, sizeof *out);
+    if (sscanf(address, "%x:%x:%x", &out->domain, &out->bus, &out->device) == 3)
+        snprintf(out->bus_id, sizeof out->bus_id, "%08X:%02X:%02X.0", out->domain, out->bus, out->device);
+}
+
+int nvmlDeviceGetPciInfo_v3(Device d, Pci *out) {
+    char address[32];
+    int code = string(SLOT(d), "bus", address, sizeof address);
+    if (!code) spell(address, out);
+    return code;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(Device d, Memory2 *out) {
+    u64 m[3] = {0};
+    if (out->version != (sizeof *out | 2 << 24)) return 25;
+    int code = numbers(SLOT(d), "memory", m, 3);
+    if (!code) *out = (Memory2){out->version, m[0], m[1], m[0] - m[1] - m[2], m[2]};
+    return code;
+}
+
+int nvmlDeviceGetMemoryInfo(Device d, Memory1 *out) {
+    u64 m[3] = {0};
+    int code = numbers(SLOT(d), "memory", m, 3);
+    if (!code) *out = (Memory1){m[0], m[0] - m[1] - m[2], m[1] + m[2]};
+    return code;
+}
+
+#define PROCESSES(call, key, Process) int call(Device d, unsigned *size, Process *out) { \
+    int code = fault(SLOT(d), key); \
+    if (code) return code; \
+    size_t count; \
+    u64 *all = list(SLOT(d), key, &count); \
+    code = count / 2 > *size ? TOO_SMALL : OK; \
+    *size = count / 2; \
+    for (size_t i = 0; all && !code && i < *size; i++) out[i] = (Process){.pid = all[2 * i], .bytes = all[2 * i + 1]}; \
+    free(all); \
+    return code; \
+}
+PROCESSES(nvmlDeviceGetComputeRunningProcesses, "compute", Process1)
+PROCESSES(nvmlDeviceGetComputeRunningProcesses_v2, "compute", Process2)
+PROCESSES(nvmlDeviceGetGraphicsRunningProcesses, "graphics", Process1)
+PROCESSES(nvmlDeviceGetGraphicsRunningProcesses_v2, "graphics", Process2)
+PROCESSES(nvmlDeviceGetMPSComputeRunningProcesses, "mps", Process1)
+PROCESSES(nvmlDeviceGetMPSComputeRunningProcesses_v2, "mps", Process2)
+
+int nvmlDeviceGetTotalEccErrors(Device d, unsigned uncorrected, unsigned counter, u64 *out) {
+    u64 ecc[2] = {0};
+    int code = uncorrected > 1 || counter > 1 ? INVALID_ARGUMENT : numbers(SLOT(d), "ecc", ecc, 2);
+    if (!code) *out = ecc[uncorrected];
+    return code;
+}
+
+int nvmlDeviceGetRemappedRows(Device d, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    u64 r[4] = {0};
+    int code = numbers(SLOT(d), "remapped", r, 4);
+    *corrected = r[0], *uncorrected = r[1], *pending = r[2], *failed = r[3];
+    return code;
+}
+
+int nvmlDeviceGetMigMode(Device d, unsigned *current, unsigned *pending) {
+    u64 mode[2] = {0};
+    int code = numbers(SLOT(d), "mig", mode, 2);
+    *current = mode[0], *pending = mode[1];
+    return code;
+}
+
+int nvmlDeviceGetFieldValues(Device d, int count, Field *fields) {
+    for (int i = 0; i < count; i++) {
+        fields[i].type = 1;
+        fields[i].code = fields[i].id == RECOVERY_FIELD ? numbers(SLOT(d), "recovery", &fields[i].value, 1) : NOT_SUPPORTED;
+    }
+    return OK;
+}
+
+int nvmlDeviceGetGpuFabricInfo(Device d, Fabric *out) {
+    u64 fabric[2] = {0};
+    int code = numbers(SLOT(d), "fabric", fabric, 2);
+    *out = (Fabric){.state = fabric[0], .status = fabric[1]};
+    return code;
+}
+
+int nvmlDeviceGetGridLicensableFeatures_v4(Device d, Licences *out) {
+    *out = (Licences){.supported = 1, .count = 1, .features = {{.code = 4, .enabled = 1}}};
+    return number(SLOT(d), "licensed", &out->features[0].state);
+}
+
+int nvmlDeviceGetMemoryAffinity(Device d, unsigned words, u64 *out, unsigned scope) {
+    memset(out, 0, words * sizeof *out);
+    return scope || !words ? INVALID_ARGUMENT : numbers(SLOT(d), "affinity", out, 1);
+}
+
+static int link_end(Device d, unsigned link, char end[32]) {
+    char all[1024], *rest = NULL;
+    int code = string(SLOT(d), "nvlinks", all, sizeof all);
+    if (code) return code;
+    const char *item = strtok_r(all, ",", &rest);
+    while (item && link--) item = strtok_r(NULL, ",", &rest);
+    if (item) snprintf(end, 32, "%s", item);
+    return item ? OK : INVALID_ARGUMENT;
+}
+
+int nvmlDeviceGetNvLinkState(Device d, unsigned link, unsigned *out) {
+    char end[32] = "";
+    int code = link_end(d, link, end);
+    *out = strcmp(end, "down") != 0;
+    return code;
+}
+
+int nvmlDeviceGetNvLinkRemoteDeviceType(Device d, unsigned link, unsigned *out) {
+    char end[32] = "";
+    int code = link_end(d, link, end);
+    *out = strcmp(end, "switch") ? 0 : 2;
+    return code;
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(Device d, unsigned link, Pci *out) {
+    char end[32] = "";
+    int code = link_end(d, link, end);
+    spell(end, out);
+    return code ? code : *out->bus_id ? OK : NOT_SUPPORTED;
+}
+
+int nvmlEventSetCreate(void **set) {
+    events = open_file("xids", O_RDWR);
+    *set = &events;
+    return events < 0 ? NOT_SUPPORTED : OK;
+}
+
+int nvmlDeviceRegisterEvents(Device d, u64 types, const void *set) {
+    int code = set == &events ? fault(SLOT(d), "events") : INVALID_ARGUMENT;
+    if (!code && types & XID_EVENT) watched[SLOT(d)] = 1;
+    return code;
+}
+
+int nvmlEventSetWait_v2(const void *set, Event *out, unsigned timeout_ms) {
+    struct pollfd ready = {*(const int *)set, POLLIN, 0};
+    if (poll(&ready, 1, timeout_ms) <= 0) return TIMEOUT;
+    char line[32] = "";
+    for (size_t i = 0; i < sizeof line - 1 && read(events, line + i, 1) == 1 && line[i] != '\n'; i++) {}
+    unsigned slot, xid;
+    if (sscanf(line, "%u %u", &slot, &xid) != 2 || slot >= SLOTS || !watched[slot]) return TIMEOUT;
+    *out = (Event){.device = devices + slot, .type = XID_EVENT, .data = xid};
+    return OK;
+}
