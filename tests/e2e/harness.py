@@ -1,0 +1,133 @@
+"""Runs the real binary and its peers on loopback, and stops them again."""
+
+import os
+import re
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from prometheus_client.parser import text_string_to_metric_families
+
+REPO = Path(__file__).resolve().parents[2]
+TOOLS = REPO / ".tools"
+BINARY = Path(os.environ.get("TOPO_EXPORTER_BIN", REPO / "target/debug/topo-exporter")).resolve()
+
+# Loopback is never reached through a proxy, whatever the environment says.
+HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+T = TypeVar("T")
+
+
+def tool(name: str, path: str) -> Path:
+    """A file of a tool that tools.sh fetched."""
+    found = TOOLS / name / path
+    if not found.exists():
+        raise FileNotFoundError(f"{found} is missing: run tests/e2e/tools.sh {name}")
+    return found
+
+
+def run(*command: str | Path, stdin: str | None = None, cwd: Path | None = None) -> str:
+    """The standard output of a command that must succeed."""
+    done = subprocess.run(command, input=stdin, cwd=cwd, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"{command[0]} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def wait_for(probe: Callable[[], T | None], what: str, seconds: float = 30) -> T:
+    """The first true value that the probe gives."""
+    deadline = time.monotonic() + seconds
+    while not (value := probe()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {seconds} s for {what}")
+        time.sleep(0.05)
+    return value
+
+
+def build_standin(folder: Path) -> Path:
+    library = folder / "libnvidia-ml.so.1"
+    run("cc", "-shared", "-fPIC", "-O1", "-o", library, REPO / "tests/standin/nvml.c")
+    return library
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    labels: dict[str, str]
+    value: float
+
+
+class Scrape:
+    """One exposition, as text and as series."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.series = [
+            Series(sample.name, sample.labels, sample.value)
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+        ]
+
+    def select(self, name: str, /, **labels: str) -> list[Series]:
+        return [each for each in self.series if each.name == name and labels.items() <= each.labels.items()]
+
+    def value(self, name: str, /, **labels: str) -> float:
+        """The value of the one series that matches."""
+        found = self.select(name, **labels)
+        if len(found) != 1:
+            raise LookupError(f"{len(found)} series match {name}{labels}")
+        return found[0].value
+
+
+@dataclass(frozen=True)
+class Server:
+    process: subprocess.Popen[bytes]
+    address: str
+    log: Path
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.address}"
+
+    def get(self, path: str) -> str:
+        with HTTP.open(self.url + path, timeout=30) as reply:
+            return str(reply.read(), "utf-8")
+
+    def scrape(self) -> Scrape:
+        return Scrape(self.get("/metrics"))
+
+
+@contextmanager
+def server(command: Sequence[str | Path], announces: str, env: Mapping[str, str] | None = None) -> Iterator[Server]:
+    """Runs a server until the block ends. The first group of `announces` finds its address in its log."""
+    with tempfile.NamedTemporaryFile() as output:
+        log = Path(output.name)
+        process = subprocess.Popen(command, env=env, stdout=output, stderr=output)
+
+        def announcement() -> re.Match[str] | None:
+            if process.poll() is not None:
+                raise RuntimeError(f"{command[0]} exited with {process.returncode}:\n{log.read_text()}")
+            return re.search(announces, log.read_text())
+
+        try:
+            yield Server(process, wait_for(announcement, f"{command[0]} to listen", 120)[1], log)
+        finally:
+            process.terminate()
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
+
+
+@contextmanager
+def exporter(*flags: str, env: Mapping[str, str] | None = None) -> Iterator[Server]:
+    """`topo-exporter serve` on a free loopback port. The caller's GPU masks and TOPO_* settings do not reach it."""
+    command = [str(BINARY), "serve", "--web.listen-address=127.0.0.1:0", *flags]
+    with server(command, r"listening.*address=(127\.0\.0\.1:\d+)\s", env or {}) as running:
+        yield running

@@ -1,0 +1,2 @@
+# shellcheck shell=bash
+unpack_debs shellcheck
