@@ -1,0 +1,115 @@
+{{- if and .Values.hostDriver.path (ne .Values.privilege "full") }}
+{{- fail "hostDriver.path needs privilege: full, since nothing else opens the node's GPUs to the container" }}
+{{- end }}
+{{- if and .Values.webConfig.tls (not .Values.webConfig.secretName) }}
+{{- fail "webConfig.tls needs webConfig.secretName" }}
+{{- end }}
+{{- $root := or .Values.podAttribution.enabled (eq .Values.privilege "full") }}
+{{- $mounts := or .Values.podAttribution.enabled .Values.hostDriver.path .Values.webConfig.secretName -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ include "topo-exporter.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "topo-exporter.labels" (list . dict) | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "topo-exporter.selector" . | nindent 6 }}
+  updateStrategy:
+    rollingUpdate:
+      # With the default of 1, one node whose driver stops the pod would stall the fleet's upgrade.
+      maxUnavailable: 25%
+  template:
+    metadata:
+      labels: {{- include "topo-exporter.labels" (list . .Values.podLabels) | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      # The driver lists no process from outside the caller's PID namespace.
+      hostPID: true
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      {{- range $key := list "runtimeClassName" "priorityClassName" "imagePullSecrets" "nodeSelector" "affinity" "tolerations" }}
+      {{- with get $.Values $key }}
+      {{- dict $key . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
+      securityContext:
+        runAsUser: {{ ternary 0 65534 $root }}
+        runAsGroup: {{ ternary 0 65534 $root }}
+        runAsNonRoot: {{ not $root }}
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: topo-exporter
+          image: "{{ required "set image.repository to where you pushed the image" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          env: {{- include "topo-exporter.env" . | trim | nindent 12 }}
+          ports:
+            - name: metrics
+              containerPort: 10074
+          livenessProbe: {{- include "topo-exporter.probe" (list . "/-/healthy") | nindent 12 }}
+          readinessProbe: {{- include "topo-exporter.probe" (list . "/-/ready") | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          {{- with .Values.resources }}
+          resources: {{- toYaml . | nindent 12 }}
+          {{- end }}
+          securityContext:
+            readOnlyRootFilesystem: true
+            {{- if eq .Values.privilege "full" }}
+            privileged: true
+            {{- else }}
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+              {{- if eq .Values.privilege "mig" }}
+              add: [SYS_ADMIN]
+              {{- end }}
+            {{- end }}
+          {{- if $mounts }}
+          volumeMounts:
+            {{- if .Values.podAttribution.enabled }}
+            # The folder, since the kubelet makes a new socket when it restarts.
+            - name: pod-resources
+              mountPath: /var/lib/kubelet/pod-resources
+              readOnly: true
+            {{- end }}
+            {{- if .Values.hostDriver.path }}
+            # The driver may be installed, and its device files made, after the pod starts.
+            - name: driver
+              mountPath: /host/driver
+              mountPropagation: HostToContainer
+              readOnly: true
+            - name: dev
+              mountPath: /dev
+            {{- end }}
+            {{- if .Values.webConfig.secretName }}
+            - name: web-config
+              mountPath: /etc/topo-exporter
+              readOnly: true
+            {{- end }}
+          {{- end }}
+      {{- if $mounts }}
+      volumes:
+        {{- if .Values.podAttribution.enabled }}
+        - name: pod-resources
+          hostPath:
+            path: {{ .Values.podAttribution.socketDir | quote }}
+            type: Directory
+        {{- end }}
+        {{- with .Values.hostDriver.path }}
+        - name: driver
+          hostPath:
+            path: {{ quote . }}
+            type: DirectoryOrCreate
+        - name: dev
+          hostPath:
+            path: /dev
+        {{- end }}
+        {{- with .Values.webConfig.secretName }}
+        - name: web-config
+          secret:
+            secretName: {{ quote . }}
+        {{- end }}
+      {{- end }}

@@ -1,0 +1,74 @@
+image:
+  # Required: where you pushed the image that deploy/Containerfile builds.
+  repository: ""
+  # The chart's appVersion if empty. To pin a digest, write TAG@sha256:DIGEST.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The exporter's settings. Every flag has a variable: --gpu.expected=8 is TOPO_GPU_EXPECTED: 8.
+env: {}
+
+# Asks the kubelet which pod holds each GPU. Its socket needs uid 0; without this the exporter runs as 65534.
+podAttribution:
+  enabled: true
+  # The node's folder that holds the pod-resources socket.
+  socketDir: /var/lib/kubelet/pod-resources
+
+# The runtime class that injects NVIDIA's driver, where the default runtime does not.
+runtimeClassName: ""
+
+# none: no capabilities. mig: SYS_ADMIN, which NVIDIA's runtime demands for reading MIG slices. full: a privileged container.
+privilege: none
+
+# Takes the driver and /dev from the node, where no runtime injects them. Needs privilege: full.
+hostDriver:
+  # A folder of the node.
+  path: ""
+  # NVML, relative to that folder.
+  library: lib64/libnvidia-ml.so.1
+
+webConfig:
+  # A Secret with the key web-config.yml, and a key for each file that it names.
+  secretName: ""
+  # Whether that file turns TLS on. The probes and the PodMonitor then use HTTPS.
+  tls: false
+
+# These two need the Prometheus Operator. Their labels must match your Prometheus's selectors.
+podMonitor:
+  enabled: false
+  labels: {}
+  interval: 15s
+  # As in a PodMonitor's endpoint.
+  tlsConfig: {}
+  basicAuth: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# One ConfigMap for each dashboard, for Grafana's sidecar.
+dashboards:
+  enabled: false
+  # The release's namespace if empty.
+  namespace: ""
+  labels:
+    grafana_dashboard: "1"
+  annotations: {}
+
+# The rest are as in a pod.
+resources:
+  requests:
+    cpu: 10m
+    memory: 48Mi
+  limits:
+    cpu: 500m
+    memory: 128Mi
+tolerations:
+  - key: nvidia.com/gpu
+    operator: Exists
+nodeSelector:
+  kubernetes.io/os: linux
+affinity: {}
+priorityClassName: ""
+podLabels: {}
+podAnnotations: {}

@@ -1,0 +1,192 @@
+"""The Helm chart and the plain manifest, as Helm and a real API server take them."""
+
+import json
+import os
+import tomllib
+
+import pytest
+import yaml
+
+from controlplane import CHART, HELM, control_plane, program
+from crds import crd
+from harness import BINARY, REPO, run
+
+IMAGE = "--set=image.repository=localhost/topo-exporter"
+SECRET = {"name": "scrape", "key": "value"}
+EVERYTHING = {
+    "image": {"tag": "1@sha256:" + "0" * 64, "pullPolicy": "Always"},
+    "imagePullSecrets": [{"name": "pull"}],
+    "env": {"TOPO_GPU_EXPECTED": 8, "TOPO_CPU_ACCESSIBLE_TO": "self"},
+    "podAttribution": {"socketDir": "/data/kubelet/pod-resources"},
+    "runtimeClassName": "nvidia",
+    "privilege": "full",
+    "hostDriver": {"path": "/opt/nvidia", "library": "lib/libnvidia-ml.so.1"},
+    "webConfig": {"secretName": "web", "tls": True},
+    "podMonitor": {
+        "enabled": True,
+        "labels": {"release": "monitoring"},
+        "interval": "30s",
+        "tlsConfig": {"serverName": "topo-exporter", "ca": {"secret": SECRET}},
+        "basicAuth": {"username": SECRET, "password": SECRET},
+    },
+    "prometheusRule": {"enabled": True, "labels": {"release": "monitoring"}},
+    "dashboards": {"enabled": True, "namespace": "default", "labels": {"a": "b"}, "annotations": {"folder": "GPU"}},
+    "resources": {"limits": {"memory": "256Mi"}},
+    "tolerations": [{"operator": "Exists"}],
+    "nodeSelector": {"pool": "gpu"},
+    "affinity": yaml.safe_load((HELM / "values-gke.yaml").read_text())["affinity"],
+    "priorityClassName": "system-node-critical",
+    "podLabels": {"team": "platform"},
+    "podAnnotations": {"note": "x"},
+}
+
+
+def render(*flags, values=None):
+    text = run(program("helm"), "template", "test", CHART, IMAGE, "--values=-", *flags, stdin=json.dumps(values or {}))
+    return list(yaml.safe_load_all(text))
+
+
+def pod_of(daemonset):
+    """The pod's spec, its container and the container's environment."""
+    pod = daemonset["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    return pod, container, {each["name"]: each["value"] for each in container["env"]}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with control_plane(tmp_path_factory.mktemp("control-plane")) as plane:
+        for kind in ("PodMonitor", "PrometheusRule"):
+            plane.apply(crd(kind))
+        plane.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        yield plane
+
+
+def dry_run(cluster, objects, *flags):
+    """Unknown fields and Pod Security's warnings are errors."""
+    items = {"apiVersion": "v1", "kind": "List", "items": objects}
+    return cluster.apply(items, "--dry-run=server", "--validate=strict", "--warnings-as-errors", *flags)
+
+
+def test_every_option_reaches_the_cluster_from_a_packaged_chart(cluster, tmp_path):
+    assert EVERYTHING.keys() == yaml.safe_load((CHART / "values.yaml").read_text()).keys()
+    cluster.helm("lint", "--strict", CHART, IMAGE)
+    cluster.helm("package", CHART, "--destination", tmp_path)
+    (package,) = tmp_path.iterdir()
+    install = ["install", "all", package, IMAGE, "--namespace=all", "--create-namespace", "--values=-"]
+    cluster.helm(*install, stdin=json.dumps(EVERYTHING))
+
+    daemonset = cluster.get("daemonset", "all-topo-exporter", "--namespace=all")
+    pod, container, env = pod_of(daemonset)
+    for key in ("runtimeClassName", "priorityClassName", "imagePullSecrets", "affinity", "tolerations"):
+        assert pod[key] == EVERYTHING[key]
+    assert (env["TOPO_GPU_EXPECTED"], env["TOPO_CPU_ACCESSIBLE_TO"]) == ("8", "self")
+    assert env["TOPO_NVML_LIBRARY"] == "/host/driver/lib/libnvidia-ml.so.1"
+    assert container["livenessProbe"]["httpGet"]["scheme"] == "HTTPS"
+    assert {"/data/kubelet/pod-resources", "/opt/nvidia"} <= {v.get("hostPath", {}).get("path") for v in pod["volumes"]}
+
+    monitor = cluster.get("podmonitor", "all-topo-exporter", "--namespace=all")["spec"]
+    (endpoint,) = monitor["podMetricsEndpoints"]
+    assert monitor["selector"]["matchLabels"].items() <= daemonset["spec"]["template"]["metadata"]["labels"].items()
+    assert (endpoint["port"], endpoint["scheme"]) == (container["ports"][0]["name"], "https")
+    assert endpoint["relabelings"][0]["sourceLabels"] == ["__meta_kubernetes_pod_node_name"]
+    assert endpoint["relabelings"][0]["targetLabel"] == "instance"
+
+    rules = cluster.get("prometheusrule", "all-topo-exporter", "--namespace=all")["spec"]
+    assert rules == yaml.safe_load((REPO / "deploy/prometheus/rules.yml").read_text())
+    maps = cluster.get("configmaps", "--selector=grafana_dashboard=1")["items"]
+    dashboards = {f"topo-exporter-{file.name}": file.read_text() for file in REPO.glob("dashboards/*.json")}
+    assert dashboards and {name: text for each in maps for name, text in each["data"].items()} == dashboards
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--values=-",
+        "--set=privilege=mig",
+        "--set=podAttribution.enabled=false",
+        f"--values={HELM}/values-gpu-operator.yaml",
+        f"--values={HELM}/values-gke.yaml",
+    ],
+    ids=["default", "mig", "no-attribution", "gpu-operator", "gke"],
+)
+def test_the_server_accepts(cluster, flag):
+    assert "daemonset.apps/test-topo-exporter created" in dry_run(cluster, render(flag))
+
+
+def test_the_server_knows_every_field(cluster):
+    objects = render(values=EVERYTHING)
+    dry_run(cluster, objects)
+    (monitor,) = (each for each in objects if each["kind"] == "PodMonitor")
+    monitor["spec"]["podMetricsEndpoints"][0]["relabellings"] = []
+    with pytest.raises(RuntimeError, match=r"unknown field.*relabellings"):
+        dry_run(cluster, [monitor])
+
+
+def test_without_attribution_only_host_pid_is_outside_the_restricted_profile(cluster):
+    cluster.kubectl("create", "namespace", "restricted")
+    cluster.kubectl("label", "namespace", "restricted", "pod-security.kubernetes.io/warn=restricted")
+    (daemonset,) = render("--namespace=restricted", "--set=podAttribution.enabled=false")
+    with pytest.raises(RuntimeError, match="hostPID=true"):
+        dry_run(cluster, [daemonset])
+    del daemonset["spec"]["template"]["spec"]["hostPID"]
+    dry_run(cluster, [daemonset])
+
+
+def test_the_default_is_not_privileged_and_requests_no_gpu():
+    (daemonset,) = render()
+    pod, container, env = pod_of(daemonset)
+    assert container["securityContext"] == {
+        "readOnlyRootFilesystem": True,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+    }
+    assert pod["securityContext"]["seccompProfile"] == {"type": "RuntimeDefault"}
+    assert container["resources"]["limits"].keys() == {"cpu", "memory"}
+    assert env["NVIDIA_VISIBLE_DEVICES"] == "all"
+
+
+def test_mig_adds_what_the_runtime_demands():
+    _, container, env = pod_of(*render("--set=privilege=mig"))
+    assert (container["securityContext"]["capabilities"]["add"], env["NVIDIA_MIG_MONITOR_DEVICES"]) == (
+        ["SYS_ADMIN"],
+        "all",
+    )
+
+
+def test_the_binary_knows_every_variable_that_the_chart_sets():
+    objects = render(f"--values={HELM}/values-gpu-operator.yaml", values=EVERYTHING)
+    _, _, env = pod_of(*(each for each in objects if each["kind"] == "DaemonSet"))
+    usage = run(BINARY, "serve", "--help")
+    assert [name for name in env if f"{name}=" not in usage] == ["NVIDIA_DRIVER_CAPABILITIES", "NVIDIA_VISIBLE_DEVICES"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "complaint"),
+    [
+        ("image.repository=", "set image.repository"),
+        ("podmonitor.enabled=true", "podmonitor"),
+        ("podAttribution.enable=false", "enable"),
+        ("privilege=true", "privilege"),
+        ("podMonitor.interval=often", "interval"),
+        ("hostDriver.path=/opt/nvidia", "needs privilege: full"),
+        ("webConfig.tls=true", "needs webConfig.secretName"),
+        ("env.TOPO_WEB_LISTEN_ADDRESS=:80", "cannot be set"),
+    ],
+)
+def test_a_wrong_value_is_named(flag, complaint):
+    with pytest.raises(RuntimeError, match=complaint):
+        render(f"--set={flag}")
+
+
+def test_the_plain_manifest_is_current_and_accepted(cluster, monkeypatch):
+    manifest = REPO / "deploy/kubernetes.yaml"
+    monkeypatch.setenv("PATH", str(program("helm").parent), prepend=os.pathsep)
+    assert manifest.read_text() == run(REPO / "deploy/manifest.sh"), "run deploy/manifest.sh >deploy/kubernetes.yaml"
+    created = cluster.kubectl("apply", "--filename", manifest, "--validate=strict", "--warnings-as-errors")
+    assert "daemonset.apps/topo-exporter created" in created
+
+
+def test_the_chart_names_the_version_of_the_crate():
+    crate = tomllib.loads((REPO / "Cargo.toml").read_text())["package"]
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == crate["version"]
