@@ -1,0 +1,11 @@
+//! The parts of topo-exporter. This library serves the binary and its tests; it is no public API.
+#![doc(hidden)]
+
+pub mod assess;
+pub mod cli;
+pub mod http;
+pub mod model;
+pub mod read;
+pub mod render;
+pub mod sampler;
+pub mod select;

@@ -1,0 +1,298 @@
+//! The documents of `/api/v1`. They have their own types, so that no inner change reaches a client; see `docs/api.md`.
+
+use std::{collections::BTreeSet, fmt::Display, time::UNIX_EPOCH};
+
+use serde::Serialize;
+
+use crate::{
+    model::{self, GpuMemory, Ram, Snapshot, Workload},
+    select::Selection,
+};
+
+#[derive(Serialize)]
+struct Machine<'a> {
+    timestamp_seconds: f64,
+    free_threshold_ratio: f64,
+    nvml: Nvml<'a>,
+    cpu: Cpu,
+    memory: HostMemory,
+    numa_nodes: Vec<Node>,
+    gpus: Vec<Gpu<'a>>,
+    accelerators: Vec<Accelerator<'a>>,
+    sources: Vec<Source>,
+}
+
+#[derive(Serialize)]
+struct Nvml<'a> {
+    status: String,
+    driver_version: Option<&'a str>,
+    cuda_version: Option<&'a str>,
+}
+
+#[derive(Serialize)]
+struct Cpu {
+    packages: Option<usize>,
+    cores: Option<usize>,
+    pus: Option<usize>,
+    accessible_cpulist: Option<String>,
+    quota_pus: Option<f64>,
+}
+
+#[derive(Serialize)]
+struct HostMemory {
+    total_bytes: Option<u64>,
+    available_bytes: Option<u64>,
+}
+
+#[derive(Serialize)]
+struct Node {
+    id: u32,
+    kind: Option<String>,
+    cpulist: Option<String>,
+    memory: HostMemory,
+}
+
+#[derive(Serialize)]
+struct GpuId<'a> {
+    index: Option<u32>,
+    uuid: Option<&'a str>,
+    pci_bus_id: Option<String>,
+    numa_node: Option<u32>,
+}
+
+#[derive(Serialize)]
+struct Verdict {
+    state: String,
+    available: bool,
+    free: bool,
+    reasons: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Judged<'a> {
+    #[serde(flatten)]
+    id: GpuId<'a>,
+    #[serde(flatten)]
+    verdict: Verdict,
+    memory: Option<Memory>,
+}
+
+#[derive(Serialize)]
+struct Gpu<'a> {
+    #[serde(flatten)]
+    judged: Judged<'a>,
+    minor: Option<u32>,
+    model: Option<&'a str>,
+    cpulist: Option<String>,
+    processes: Option<usize>,
+    links: Vec<Link>,
+    nics: Vec<Nic<'a>>,
+    allocations: Vec<Allocation<'a>>,
+    users: Vec<User<'a>>,
+    mig: Vec<Slice<'a>>,
+}
+
+#[derive(Serialize)]
+struct Memory {
+    total_bytes: u64,
+    free_bytes: u64,
+    used_bytes: u64,
+    reserved_bytes: Option<u64>,
+}
+
+#[derive(Serialize)]
+struct Link {
+    pci_bus_id: String,
+    link: String,
+}
+
+#[derive(Serialize)]
+struct Nic<'a> {
+    name: Option<&'a str>,
+    pci_bus_id: String,
+    link: String,
+}
+
+#[derive(Serialize)]
+struct Allocation<'a> {
+    scheduler: String,
+    namespace: &'a str,
+    workload: &'a str,
+    container: &'a str,
+}
+
+#[derive(Serialize)]
+struct User<'a> {
+    name: &'a str,
+    memory_bytes: u64,
+}
+
+#[derive(Serialize)]
+struct Slice<'a> {
+    uuid: &'a str,
+    profile: Option<&'a str>,
+    #[serde(flatten)]
+    verdict: Verdict,
+    memory: Option<Memory>,
+    allocations: Vec<Allocation<'a>>,
+}
+
+#[derive(Serialize)]
+struct Accelerator<'a> {
+    pci_bus_id: String,
+    vendor: &'a str,
+    numa_node: Option<u32>,
+    cpulist: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Source {
+    name: String,
+    up: bool,
+}
+
+#[derive(Serialize)]
+struct Pick<'a> {
+    gpus: Vec<GpuId<'a>>,
+    cuda_visible_devices: String,
+    cpulist: String,
+    numa_nodes: Vec<u32>,
+}
+
+#[derive(Serialize)]
+struct Error<'a> {
+    error: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gpus: Option<Vec<Judged<'a>>>,
+}
+
+pub(super) fn line(document: &impl Serialize) -> String {
+    serde_json::to_string(document).expect("documents hold no map") + "\n"
+}
+
+fn spelled(value: Option<impl Display>) -> Option<String> {
+    value.map(|value| value.to_string())
+}
+
+fn host_memory(ram: &Ram) -> HostMemory {
+    HostMemory { total_bytes: ram.total_bytes.clone().ok(), available_bytes: ram.available_bytes.clone().ok() }
+}
+
+fn memory(&GpuMemory { total_bytes, free_bytes, used_bytes, reserved_bytes }: &GpuMemory) -> Memory {
+    Memory { total_bytes, free_bytes, used_bytes, reserved_bytes }
+}
+
+fn verdict(verdict: &model::Verdict) -> Verdict {
+    let reasons = verdict.reasons.iter().map(ToString::to_string).collect();
+    Verdict { state: verdict.state().to_string(), available: verdict.is_available(), free: verdict.free, reasons }
+}
+
+fn allocations(workloads: &BTreeSet<Workload>) -> Vec<Allocation<'_>> {
+    let each = workloads.iter();
+    each.map(|w| Allocation {
+        scheduler: w.scheduler.to_string(),
+        namespace: &w.namespace,
+        workload: &w.name,
+        container: &w.container,
+    })
+    .collect()
+}
+
+fn id(gpu: &model::Gpu) -> GpuId<'_> {
+    GpuId {
+        index: gpu.index,
+        uuid: gpu.identity.uuid.as_ref().map(|uuid| uuid.0.as_str()),
+        pci_bus_id: spelled(gpu.identity.address),
+        numa_node: gpu.locality.node.map(|node| node.0),
+    }
+}
+
+fn judged(gpu: &model::Gpu) -> Judged<'_> {
+    Judged { id: id(gpu), verdict: verdict(&gpu.verdict), memory: gpu.memory().map(memory) }
+}
+
+fn gpu<'a>(snapshot: &Snapshot, gpu: &'a model::Gpu) -> Gpu<'a> {
+    let nic = |nic: &'a model::Nic| Nic {
+        name: nic.name.as_deref(),
+        pci_bus_id: nic.address.to_string(),
+        link: nic.link.to_string(),
+    };
+    let slice = |slice: &'a model::Slice| Slice {
+        uuid: &slice.readings.uuid.0,
+        profile: slice.readings.profile.as_deref(),
+        verdict: verdict(&slice.verdict),
+        memory: slice.readings.usage.memory.as_ref().ok().map(memory),
+        allocations: allocations(&slice.workloads),
+    };
+    Gpu {
+        judged: judged(gpu),
+        minor: gpu.identity.minor,
+        model: gpu.identity.model.as_deref(),
+        cpulist: spelled(gpu.locality.cpus.as_ref()),
+        processes: gpu.compute_processes,
+        links: snapshot
+            .paths(gpu)
+            .map(|(peer, link)| Link { pci_bus_id: peer.to_string(), link: link.to_string() })
+            .collect(),
+        nics: gpu.nics.iter().map(nic).collect(),
+        allocations: allocations(&gpu.workloads),
+        users: gpu.owners.iter().map(|(name, bytes)| User { name, memory_bytes: *bytes }).collect(),
+        mig: gpu.slices.iter().map(slice).collect(),
+    }
+}
+
+pub fn snapshot<'a>(snapshot: &'a Snapshot) -> String {
+    let sample = &snapshot.sample;
+    let (cpus, versions) = (sample.cpus.as_ref().ok(), sample.driver.versions.as_ref());
+    let node = |node: &model::Node| Node {
+        id: node.id.0,
+        kind: spelled(node.cpus.is_ok().then(|| snapshot.node_kind(node))),
+        cpulist: spelled(node.cpus.as_ref().ok()),
+        memory: host_memory(&node.ram),
+    };
+    let accelerator = |card: &'a model::Accelerator| Accelerator {
+        pci_bus_id: card.address.to_string(),
+        vendor: &card.vendor,
+        numa_node: card.locality.node.map(|node| node.0),
+        cpulist: spelled(card.locality.cpus.as_ref()),
+    };
+    line(&Machine {
+        timestamp_seconds: sample.timestamp.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
+        free_threshold_ratio: snapshot.policy.threshold.ratio(),
+        nvml: Nvml {
+            status: snapshot.nvml_status.to_string(),
+            driver_version: versions.and_then(|versions| versions.driver.as_deref()),
+            cuda_version: versions.and_then(|versions| versions.cuda.as_deref()),
+        },
+        cpu: Cpu {
+            packages: cpus.map(|cpus| cpus.packages.len()).filter(|packages| *packages > 0),
+            cores: cpus.map(|cpus| cpus.cores).filter(|cores| *cores > 0),
+            pus: cpus.map(|cpus| cpus.online.len()),
+            accessible_cpulist: spelled(snapshot.accessible_cpus.as_ref()),
+            quota_pus: sample.limits.quota_pus.clone().ok().flatten(),
+        },
+        memory: host_memory(&sample.ram),
+        numa_nodes: sample.nodes().iter().map(node).collect(),
+        gpus: snapshot.gpus.iter().map(|each| gpu(snapshot, each)).collect(),
+        accelerators: snapshot.accelerators.iter().map(accelerator).collect(),
+        sources: sample
+            .sources
+            .iter()
+            .map(|(name, health)| Source { name: name.to_string(), up: health.problem.is_none() })
+            .collect(),
+    })
+}
+
+pub fn pick(selection: &Selection) -> String {
+    line(&Pick {
+        gpus: selection.gpus.iter().map(|gpu| id(gpu)).collect(),
+        cuda_visible_devices: super::pick::uuids(selection),
+        cpulist: selection.cpus.to_string(),
+        numa_nodes: selection.nodes.iter().collect(),
+    })
+}
+
+/// With a snapshot, it tells each card's verdict too.
+pub fn error(error: &str, snapshot: Option<&Snapshot>) -> String {
+    line(&Error { error, gpus: snapshot.map(|snapshot| snapshot.gpus.iter().map(judged).collect()) })
+}

@@ -1,0 +1,13 @@
+//! Pure: a snapshot as metrics, JSON, a page, or text for a terminal.
+
+mod catalogue;
+pub mod check;
+pub mod json;
+pub mod metrics;
+pub mod page;
+pub mod pick;
+pub mod status;
+mod text;
+pub mod whereami;
+
+pub use text::plain;
