@@ -4,7 +4,7 @@ import hashlib
 import os
 import struct
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -125,6 +125,28 @@ class Machine:
         with (self.root / "etc/passwd").open("a") as passwd:
             passwd.write(f"{user}:x:{uid}:{uid}::/home/{user}:/bin/sh\n")
 
+    @property
+    def slurm_flags(self) -> list[str]:
+        return ["--owners=slurm,users", f"--slurm.job-dir={self.slurm}"]
+
+    def allocate(self, job: int, user: str, gpus: Iterable[Gpu]) -> None:
+        """Leaves the file that Slurm's prolog would."""
+        write(self.slurm, {str(job): f"boot_id={BOOT_ID}\nuser={user}\ngpus={','.join(gpu.uuid for gpu in gpus)}"})
+
+    def split(self, gpu: Gpu, used_bytes: Sequence[int]) -> None:
+        """Turns MIG on, with one slice of 40 GiB for each amount in use."""
+        first = len(list(self.nvml.glob("gpu*")))
+        slots = range(first, first + len(used_bytes))
+        for slot, used in zip(slots, used_bytes, strict=True):
+            identity = {"uuid": f"MIG-{self._uuid(slot)}", "name": "NVIDIA H100 80GB HBM3 MIG 3g.40gb"}
+            script(
+                self.nvml / f"gpu{slot}", {**identity, "gi": slot - first, "ci": 0, "memory": f"{40 * GIB},0,{used}"}
+            )
+        gpu.set(mig="1,1", slices=",".join(map(str, slots)), utilization="")
+
+    def _uuid(self, slot: int) -> uuid.UUID:
+        return uuid.UUID(bytes=hashlib.sha256(f"{self.folder.name}/{slot}".encode()).digest()[:16])
+
     def _add_nodes(self, nodes: int, cores_per_node: int) -> None:
         system = self.root / "sys/devices/system"
         cores = nodes * cores_per_node
@@ -183,8 +205,7 @@ class Machine:
             own = bus + 3 + port
             return self._add_device(bridge(switch, bus + 2, port, (own, own)) / f"0000:{own:02x}:00.0", node, ids)
 
-        identity = uuid.UUID(bytes=hashlib.sha256(f"{self.folder.name}/{slot}".encode()).digest()[:16])
-        gpu = Gpu(self.nvml / f"gpu{slot}", plug(slot % 2, H100), f"GPU-{identity}")
+        gpu = Gpu(self.nvml / f"gpu{slot}", plug(slot % 2, H100), f"GPU-{self._uuid(slot)}")
         self.bind(gpu, "nvidia")
         gpu.file.write_text((REPO / "tests/standin/healthy-gpu").read_text())
         gpu.set(uuid=gpu.uuid, bus=f"0000{gpu.bus.upper()}", serial=1650000000000 + slot, minor=slot)

@@ -11,7 +11,9 @@ from typing import Any
 
 import yaml
 
-from harness import HTTP, Series, Server, run, server, tool, wait_for
+from harness import HTTP, REPO, Series, Server, run, server, tool, wait_for
+
+RULES = REPO / "deploy/prometheus/rules.yml"
 
 
 def program(name: str) -> Path:

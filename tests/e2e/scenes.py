@@ -1,0 +1,92 @@
+"""The hosts of a small fleet on a bad day, each with a real exporter."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from harness import Server, wait_for
+from machine import GIB, Machine
+
+
+def hgx(folder: Path, standin: Path) -> Machine:
+    """Eight GPUs on NVSwitches, two nodes, four NICs."""
+    machine = Machine(folder, standin, nics=True)
+    for gpu in machine.gpus:
+        gpu.set(nvlinks=",".join(["switch"] * 18))
+    return machine
+
+
+def empty(folder: Path, standin: Path) -> AbstractContextManager[Server]:
+    machine = hgx(folder, standin)
+    return machine.serve(*machine.slurm_flags)
+
+
+@contextmanager
+def working(folder: Path, standin: Path) -> Iterator[Server]:
+    """Alice computes on six GPUs and fills node 0, Bob sits on the seventh, and Carol took the last unasked."""
+    machine = hgx(folder, standin)
+    for pid, user in enumerate(["alice", "bob", "carol"], 1001):
+        machine.add_process(pid, user, uid=pid)
+    for gpu in machine.gpus[:6]:
+        gpu.use(60 * GIB, pid=1001, utilization=90)
+        gpu.set(temperature=68, power=540000)
+    machine.gpus[6].use(20 * GIB, pid=1002)
+    machine.gpus[7].use(10 * GIB, pid=1003, utilization=50)
+    machine.allocate(101, "alice", machine.gpus[:6])
+    machine.allocate(102, "bob", machine.gpus[6:7])
+    machine.set_node_memory(0, 2 * GIB)
+    with machine.serve(*machine.slurm_flags) as running:
+        wait_for(lambda: running.scrape().select("topo_gpu_processes", pci_bus_id=machine.gpus[7].bus), "the driver")
+        (machine.nvml / "xids").write_text("7 31\n")
+        wait_for(lambda: running.scrape().select("topo_gpu_xid_errors_total"), "the Xid")
+        yield running
+
+
+def scattered(folder: Path, standin: Path) -> AbstractContextManager[Server]:
+    """No NVLink and no scheduler. Two GPUs of each node are available."""
+    machine = Machine(folder, standin, nics=True)
+    for slot, gpu in enumerate(machine.gpus):
+        gpu.set(name="NVIDIA H100 PCIe")
+        if slot % 4 < 2:
+            gpu.use(30 * GIB, pid=1001, utilization=70)
+    return machine.serve()
+
+
+@contextmanager
+def broken(folder: Path, standin: Path) -> Iterator[Server]:
+    """In order: lost, in need of a reset, unreadable, prohibited, split, on half its lanes, and two sound."""
+    machine = hgx(folder, standin)
+    lost, reset, unreadable, prohibited, split, narrow = machine.gpus[:6]
+    prohibited.set(compute_mode=2)
+    machine.split(split, [0, 30 * GIB])
+    narrow.set(pcie_width=8)
+    with machine.serve("--gpu.expected=8") as running:
+        wait_for(lambda: len(running.scrape().select("topo_gpu_temperature_celsius")) == 8, "the driver")
+        unreadable.fault("memory", "error:999")
+        reset.set(recovery=1)
+        lost.fault("*", "error:15")
+        wait_for(lambda: running.scrape().select("topo_gpu_unavailable_reason", reason="lost"), "the loss")
+        yield running
+
+
+def mismatched(folder: Path, standin: Path) -> AbstractContextManager[Server]:
+    machine = hgx(folder, standin)
+    machine.fail_driver("error:18")
+    return machine.serve()
+
+
+def passthrough(folder: Path, standin: Path) -> AbstractContextManager[Server]:
+    machine = Machine(folder, standin, gpus=2)
+    for gpu in machine.gpus:
+        machine.bind(gpu, "vfio-pci")
+    machine.fail_driver("error:9")
+    return machine.serve()
+
+
+def cpu_only(folder: Path, standin: Path) -> AbstractContextManager[Server]:
+    return Machine(folder, standin, gpus=0).serve()
+
+
+SCENES: dict[str, Callable[[Path, Path], AbstractContextManager[Server]]] = {
+    scene.__name__: scene for scene in (empty, working, scattered, broken, mismatched, passthrough, cpu_only)
+}
