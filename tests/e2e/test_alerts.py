@@ -1,0 +1,452 @@
+"""promtool unit tests of the rules. Their input is what the real exporter says of a stand-in machine.
+
+Each runs twice: with the labels of a plain scrape config, and with those of a pod, whose name changes at a restart.
+"""
+
+import re
+from collections.abc import Callable
+
+import pytest
+
+from harness import BINARY, REPO, Scrape, Series, run
+from history import ALERTS, HOST, Alert, History
+from machine import GIB, Machine, write
+from prometheus import RULES, promtool
+
+DOC = (REPO / "docs/alerts.md").read_text()
+FIRST, SECOND = "0000:13:00.0", "0000:14:00.0"
+
+
+@pytest.fixture(params=["plain", "kubernetes"])
+def history(request, tmp_path):
+    return History(tmp_path, kubernetes=request.param == "kubernetes")
+
+
+@pytest.fixture
+def host(tmp_path, standin):
+    return Machine(tmp_path / "host", standin, gpus=2)
+
+
+@pytest.fixture(scope="module")
+def starting(tmp_path_factory, standin):
+    """The first scrape of an exporter whose driver is slow to start."""
+    machine = Machine(tmp_path_factory.mktemp("starting") / "host", standin, gpus=2)
+    machine.fail_driver("hang")
+    with machine.serve("--sample.timeout=500ms", *machine.slurm_flags) as exporter:
+        scrape = exporter.scrape()
+    assert scrape.value("topo_nvml_status", status="starting") == 1
+    return scrape
+
+
+def look(machine, *flags):
+    return Scrape(run("env", "-i", f"STANDIN_NVML={machine.nvml}", BINARY, "metrics", *machine.flags, *flags))
+
+
+def of_host(name, severity, summary, **annotations):
+    return Alert(name, {"severity": severity}, {"summary": summary, **annotations})
+
+
+def of_gpu(name, severity, bus, predicate, **annotations):
+    summary = f"GPU {bus} on {HOST} {predicate}."
+    return Alert(name, {"severity": severity, "pci_bus_id": bus}, {"summary": summary, **annotations})
+
+
+def faulty(reason):
+    return of_gpu("TopoGpuFaulty", "critical", FIRST, "is faulty", reason=reason)
+
+
+def driver_down(reason):
+    return of_host("TopoDriverDown", "critical", f"The NVIDIA driver on {HOST} does not work.", reason=reason)
+
+
+UNWATCHED = of_host(
+    "TopoExporterDown", "critical", f"topo-exporter on {HOST} does not answer, so its GPUs are not watched."
+)
+SILENT = of_host("TopoExporterDown", "warning", f"topo-exporter on {HOST} does not answer.")
+DROPPED = of_host("TopoGpuCountDropped", "warning", f"{HOST} lacks 1 of the GPUs that it had in the past day.")
+FULL = of_host("TopoNoGpuAvailable", "info", f"No GPU on {HOST} has been available for an hour.")
+
+
+def unplug(machine, gpu):
+    (machine.root / "sys/bus/pci/devices" / gpu.bus).unlink()
+    machine.gpus.remove(gpu)
+    machine.set_driver(gpus=",".join(each.file.name.removeprefix("gpu") for each in machine.gpus))
+
+
+def test_the_rules_are_valid_and_each_alert_has_its_entry():
+    promtool("check", "rules", RULES)
+    assert set(re.findall(r"^### (Topo\w+)$", DOC, re.MULTILINE)) == ALERTS
+
+
+def test_a_faulty_gpu_pages_once_through_a_new_reason_a_late_reading_and_a_restart(history, host, starting):
+    gpu = host.gpus[0]
+    history.serve(5, look(host))
+    gpu.set(remapped="0,1,1,0")
+    history.serve(2, look(host))
+    history.expect()
+    gpu.set(remapped="0,1,0,0", recovery=1)
+    history.serve(1, look(host))
+    history.expect(faulty("reset_required"))
+    history.restart(starting)
+    history.expect(faulty("memory_fault, reset_required"))
+    gpu.set(remapped="0,1,1,0")
+    history.serve(1, look(host))
+    history.expect(faulty("memory_fault, reset_required"))
+    gpu.set(remapped="0,1,0,0", recovery=0)
+    gpu.fault("memory", "error:999")
+    history.serve(2, look(host))
+    history.expect(faulty("memory_fault, reset_required"))
+    gpu.fault("memory", "none")
+    history.serve(1, look(host))
+    history.expect()
+    history.check()
+
+
+def test_a_passing_fault_is_quiet(history, host):
+    sound = look(host)
+    host.gpus[0].set(recovery=1)
+    history.serve(2, look(host))
+    for _ in range(6):
+        history.serve(1, sound)
+        history.expect()
+    history.check()
+
+
+def test_a_lost_gpu_is_faulty_and_missed(history, host):
+    history.serve(5, look(host))
+    host.gpus[0].fault("*", "error:15")
+    history.serve(12, look(host))
+    history.expect(faulty("lost"), DROPPED)
+    history.check()
+
+
+def test_a_gpu_is_unknown_for_long(history, host, starting):
+    host.gpus[1].fault("memory", "error:999")
+    history.serve(8, look(host))
+    history.restart(starting)
+    history.serve(4, look(host))
+    history.expect()
+    history.serve(1, look(host))
+    history.expect(
+        of_gpu("TopoGpuUnknown", "warning", SECOND, "has had no verdict for 15 minutes", reason="unreadable")
+    )
+    host.gpus[1].fault("memory", "none")
+    history.serve(1, look(host))
+    history.expect()
+    history.check()
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"),
+    [("error:9", "no_driver"), ("error:18", "driver_mismatch"), ("error:4", "denied"), ("hang", "hung")],
+)
+def test_a_dead_driver_pages_once_for_the_host(history, host, starting, fault, status):
+    sound = look(host, "--gpu.expected=2")
+    host.fail_driver(fault)
+    dead = look(host, "--gpu.expected=2", "--nvml.hang-after=1s")
+    history.serve(5, sound)
+    history.serve(4, dead)
+    history.restart(starting)
+    history.serve(3, dead)
+    history.expect()
+    history.serve(1, dead)
+    history.expect(driver_down(status))
+    history.serve(70, dead)
+    history.expect(driver_down(status))
+    history.serve(1, sound)
+    history.expect()
+    history.check()
+
+
+def test_a_dead_driver_pages_while_a_scheduler_holds_every_gpu(history, host):
+    host.allocate(101, "alice", host.gpus)
+    with host.serve(*host.slurm_flags, "--nvml.session=per-scrape", "--sample.min-interval=0s") as exporter:
+        history.serve(1, exporter.scrape())
+        host.fail_driver("error:18")
+        dead = exporter.scrape()
+    assert [each.value for each in dead.select("topo_gpu_state", state="busy")] == [1, 1]
+    history.serve(20, dead)
+    history.expect(driver_down("driver_mismatch"))
+    history.check()
+
+
+def test_one_hung_gpu_hands_over_to_the_driver_alert_when_all_hang(history, host):
+    host.gpus[0].fault("memory", "hang")
+    history.serve(1, look(host, "--nvml.hang-after=1s"))
+    host.gpus[1].fault("memory", "hang")
+    hung = look(host, "--nvml.hang-after=1s")
+    history.serve(3, hung)
+    history.expect()
+    history.serve(10, hung)
+    history.expect(driver_down("hung"))
+    history.check()
+
+
+def test_a_gpu_is_missing_against_the_expected_count(history, host):
+    history.serve(5, look(host, "--gpu.expected=2"))
+    unplug(host, host.gpus[1])
+    short = look(host, "--gpu.expected=2")
+    history.serve(4, short)
+    history.down(2)
+    history.pods += 1
+    history.serve(4, short)
+    history.expect()
+    history.serve(1, short)
+    history.expect(of_host("TopoGpuMissing", "critical", f"{HOST} lacks 1 of its expected GPUs."))
+    history.serve(6, look(host, "--gpu.expected=1"))
+    history.expect()
+    history.check()
+
+
+def test_the_only_gpu_vanishes_over_a_reboot(history, tmp_path, standin):
+    host = Machine(tmp_path / "host", standin, gpus=1)
+    history.serve(5, look(host))
+    history.down(8)
+    unplug(host, host.gpus[0])
+    host.fail_driver("error:9")
+    history.serve(10, look(host))
+    history.expect()
+    history.serve(1, look(host))
+    history.expect(DROPPED)
+    history.check()
+
+
+def test_a_container_with_one_gpu_misses_none_after_its_driver_was_down(history, host):
+    host.fail_driver("error:18")
+    history.serve(5, look(host))
+    host.fail_driver("none")
+    host.set_driver(gpus="0")
+    history.serve(20, look(host))
+    history.expect()
+    history.check()
+
+
+def test_every_gpu_is_hidden_from_the_exporter(history, host):
+    host.set_driver(gpus="")
+    history.serve(10, look(host))
+    history.expect()
+    history.serve(1, look(host))
+    history.expect(of_host("TopoGpusHidden", "warning", f"topo-exporter on {HOST} sees none of the 2 GPUs on the bus."))
+    history.check()
+
+
+@pytest.mark.parametrize("job", [None, "kubernetes-pods"])
+def test_the_exporter_of_a_gpu_host_is_down(history, host, job):
+    history.job = job or history.job
+    history.serve(5, look(host))
+    history.down(10)
+    history.expect()
+    history.down(1)
+    history.expect(UNWATCHED)
+    history.down(130)
+    history.expect(UNWATCHED)
+    history.serve(1, look(host))
+    history.expect()
+    history.check()
+
+
+def test_an_exporter_that_never_answered_is_a_warning(history):
+    history.down(11)
+    history.expect(SILENT)
+    history.check()
+
+
+def test_other_targets_and_retired_hosts_are_not_missed(history, host):
+    history.serve(5, look(host))
+    history.down(3)
+    history.store(20, [Series("up", {"job": "node", "instance": HOST}, 0)])
+    history.expect()
+    history.check()
+
+
+def test_a_pod_that_cannot_start_is_no_target_and_still_pages(tmp_path, host):
+    history = History(tmp_path, kubernetes=True)
+    history.serve(5, look(host))
+    pod = {"namespace": "monitoring", "pod": "topo-exporter-1", "node": HOST, "instance": "kube-state-metrics"}
+    owner = {"created_by_kind": "DaemonSet", "created_by_name": "gpus-topo-exporter"}
+    history.store(11, [Series("kube_pod_info", pod | owner, 1)])
+    history.expect(UNWATCHED)
+    history.check()
+
+
+def without_cards(machine):
+    for gpu in list(machine.gpus):
+        unplug(machine, gpu)
+    machine.fail_driver("error:9")
+
+
+def on_other_drivers(machine):
+    machine.bind(machine.gpus[0], "vfio-pci")
+    machine.bind(machine.gpus[1], "nouveau")
+    machine.fail_driver("error:9")
+
+
+@pytest.mark.parametrize("change", [without_cards, on_other_drivers])
+def test_a_host_that_needs_no_driver_never_pages(history, host, change):
+    change(host)
+    history.serve(70, look(host))
+    history.expect()
+    history.down(130)
+    history.expect(SILENT)
+    history.check()
+
+
+def without_memory_figures(machine):
+    for gpu in machine.gpus:
+        gpu.set(memory="")
+
+
+def split_with_a_slice_to_spare(machine):
+    machine.split(machine.gpus[0], [30 * GIB, 0])
+    machine.split(machine.gpus[1], [30 * GIB])
+
+
+def with_idle_links_slowed(machine):
+    for gpu in machine.gpus:
+        gpu.set(pcie_generation=1)
+
+
+def with_a_node_full_of_cache(machine):
+    machine.set_node_memory(0, 2 * GIB, cache_bytes=240 * GIB)
+
+
+def with_all_nodes_full(machine):
+    for node in (0, 1):
+        machine.set_node_memory(node, 2 * GIB)
+
+
+def with_a_full_node_that_has_no_cpus(machine):
+    write(machine.root / "sys/devices/system/node/node2", {"cpulist": "", "cpumap": "0"})
+    machine.set_node_memory(2, 0)
+
+
+QUIET: list[Callable[[Machine], None]] = [
+    without_memory_figures,
+    split_with_a_slice_to_spare,
+    with_idle_links_slowed,
+    with_a_node_full_of_cache,
+    with_all_nodes_full,
+    with_a_full_node_that_has_no_cpus,
+]
+
+
+@pytest.mark.parametrize("change", QUIET)
+def test_an_ordinary_host_is_quiet(history, host, change):
+    change(host)
+    history.serve(70, look(host))
+    history.expect()
+    history.check()
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_a_busy_host_is_only_information(history, host, starting, scheduled):
+    flags = host.slurm_flags if scheduled else []
+    host.allocate(101, "alice", host.gpus)
+    for gpu in host.gpus:
+        gpu.use(70 * GIB, pid=1001, utilization=100)
+    history.serve(30, look(host, *flags))
+    history.restart(starting)
+    history.serve(27, look(host, *flags))
+    history.expect()
+    history.serve(1, look(host, *flags))
+    history.expect(FULL)
+    history.check()
+
+
+def test_a_gpu_is_allocated_but_idle(history, host):
+    host.allocate(102, "bob", host.gpus[:1])
+    idle = look(host, *host.slurm_flags)
+    history.serve(30, idle)
+    history.pods += 1
+    history.down(2)
+    history.serve(28, idle)
+    history.expect()
+    history.serve(1, idle)
+    predicate = "has been allocated but idle for an hour"
+    history.expect(of_gpu("TopoGpuAllocatedButIdle", "info", FIRST, predicate, holder="bob/102"))
+    host.gpus[0].use(GIB, pid=1001, utilization=3)
+    history.serve(1, look(host, *host.slurm_flags))
+    history.serve(55, idle)
+    history.expect()
+    history.check()
+
+
+def test_a_gpu_is_in_use_but_not_allocated(history, host, starting):
+    host.gpus[1].use(GIB, pid=1001, utilization=50)
+    stray = look(host, *host.slurm_flags)
+    history.serve(8, stray)
+    history.restart(starting)
+    history.serve(4, stray)
+    history.expect()
+    history.serve(1, stray)
+    predicate = "is in use, but the scheduler thinks it is free"
+    history.expect(of_gpu("TopoGpuInUseButNotAllocated", "warning", SECOND, predicate))
+    host.allocate(101, "alice", host.gpus[1:])
+    history.serve(1, look(host, *host.slurm_flags))
+    history.expect()
+    history.check()
+
+
+def absent_kubelet(machine):
+    return ["--owners=kubernetes", f"--kubelet.socket={machine.folder / 'absent.sock'}"]
+
+
+def test_a_silent_scheduler_accuses_nobody(history, host):
+    host.gpus[1].use(GIB, pid=1001, utilization=50)
+    history.serve(20, look(host, *absent_kubelet(host)))
+    predicate = "has had no verdict for 15 minutes"
+    history.expect(of_gpu("TopoGpuUnknown", "warning", FIRST, predicate, reason="allocation_unknown"))
+    history.check()
+
+
+def test_a_pcie_link_is_narrow(history, host, starting):
+    host.gpus[1].set(pcie_width=4)
+    history.serve(8, look(host))
+    history.restart(starting)
+    history.serve(4, look(host))
+    history.expect()
+    history.serve(1, look(host))
+    history.expect(of_gpu("TopoGpuPcieWidthDegraded", "warning", SECOND, "has only 4 of its PCIe lanes"))
+    history.check()
+
+
+def test_a_numa_node_is_out_of_memory_while_another_has_room(history, host):
+    host.set_node_memory(1, 4 * GIB, cache_bytes=4 * GIB)
+    history.serve(15, look(host))
+    history.expect()
+    history.serve(1, look(host))
+    summary = f"NUMA node 1 on {HOST} has 3.125% of its memory available, while another has room."
+    history.expect(Alert("TopoNumaNodeOutOfMemory", {"severity": "warning", "numa_node": "1"}, {"summary": summary}))
+    history.check()
+
+
+def documented(heading):
+    query = re.search(rf"^### {heading}\n.*?```promql\n(.*?)```", DOC, re.MULTILINE | re.DOTALL)
+    assert query
+    return query[1]
+
+
+def test_the_documented_query_for_allocated_but_idle(history, host):
+    query = documented("Allocated but idle")
+    history.serve(40, look(host, *host.slurm_flags))
+    history.expect_gpus(query)
+    host.allocate(101, "alice", host.gpus)
+    history.serve(5, look(host, *host.slurm_flags))
+    history.expect_gpus(query)
+    host.gpus[0].use(GIB, pid=1001, utilization=20)
+    history.serve(30, look(host, *host.slurm_flags))
+    history.expect_gpus(query, SECOND)
+    history.check()
+
+
+def test_the_documented_query_for_in_use_but_not_allocated(history, host):
+    query = documented("In use but not allocated")
+    host.allocate(101, "alice", host.gpus[:1])
+    for gpu in host.gpus:
+        gpu.use(GIB, pid=1001)
+    history.serve(2, look(host, *host.slurm_flags))
+    history.expect_gpus(query, SECOND)
+    for flags in (["--owners=users"], absent_kubelet(host)):
+        history.serve(2, look(host, *flags))
+        history.expect_gpus(query)
+    history.check()
