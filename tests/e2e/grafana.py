@@ -1,0 +1,22 @@
+"""Reads the dashboards, and asks Prometheus what Grafana would ask for a panel."""
+
+import json
+import re
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from harness import REPO, Series
+from prometheus import Prometheus
+
+DASHBOARDS: dict[str, Any] = {file.stem: json.loads(file.read_text()) for file in REPO.glob("dashboards/*.json")}
+
+
+def ask(server: Prometheus, target: Any, variables: Mapping[str, str], seconds: int, step: int) -> list[Series]:
+    """Runs one query of a panel. A graph covers the last `seconds`, and gives the last point of each line."""
+    promql = re.sub(r"\$([a-z_]+)", lambda name: variables[name[1]], target["expr"])
+    if not target["range"]:
+        return server.query(promql)
+    now = time.time()
+    lines = server.api("query_range", {"query": promql, "start": now - seconds, "end": now, "step": step})["result"]
+    return [Series("", line["metric"], float(line["values"][-1][1])) for line in lines]
