@@ -4,32 +4,27 @@
 # A recorded 0 or 1 is written only while there is evidence, and alerts read the last one of the past
 # five minutes: a restart or a late reading then neither resets nor resolves them.
 groups:
-  - name: topo-exporter.health
+  - name: topo-exporter.faults
     rules:
-      # Without a driver, a card is unknown, or busy if a scheduler holds it. One on vfio or nouveau is disabled.
+      # Only a card that needs the driver has these reasons. Its state will not do: an allocated card stays busy.
       - record: instance:topo_driver_down:bool
         expr: |
           max by (instance) (topo_nvml_status{status="ok"}) == bool 0
-            and on (instance) topo_gpu_state{state=~"busy|unknown"} == 1
+            and on (instance)
+              topo_gpu_unavailable_reason{reason=~"no_driver|driver_mismatch|denied|driver_hung|unreadable"}
           or 0 * max by (instance) (topo_nvml_status{status="ok"})
 
-      # A card that could not be read has not been shown to be sound.
+      # A card that could not be read has not been shown to be sound. A dead driver has its own alert.
       - record: instance_gpu:topo_gpu_faulty:bool
         expr: |
-          max by (instance, pci_bus_id) (
+          0 * max by (instance, pci_bus_id) (
+            topo_gpu_unavailable_reason{reason=~"no_driver|driver_mismatch|denied|driver_hung"}
+          )
+          or max by (instance, pci_bus_id) (
             topo_gpu_state{state="faulty"} == 1
             or topo_gpu_state{state="faulty"}
               unless on (instance, pci_bus_id) topo_gpu_unavailable_reason{reason="unreadable"}
           )
-
-      - record: instance_gpu:topo_gpu_unknown:bool
-        expr: |
-          max by (instance, pci_bus_id) (
-            topo_gpu_state{state="unknown"} == 0
-            or topo_gpu_state{state="unknown"}
-              and on (instance, pci_bus_id) topo_gpu_unavailable_reason{reason=~"unreadable|allocation_unknown"}
-          )
-          unless on (instance) instance:topo_driver_down:bool == 1
 
       - alert: TopoGpuFaulty
         expr: last_over_time(instance_gpu:topo_gpu_faulty:bool[5m]) == 1
@@ -46,19 +41,6 @@ groups:
             | query | sortByLabel "reason" }}{{ if $i }}, {{ end }}{{ $each.Labels.reason }}{{ end }}
           runbook_url: docs/alerts.md#topogpufaulty
 
-      - alert: TopoGpuUnknown
-        expr: last_over_time(instance_gpu:topo_gpu_unknown:bool[5m]) == 1
-        for: 15m
-        labels:
-          severity: warning
-        annotations:
-          summary: GPU {{ $labels.pci_bus_id }} on {{ $labels.instance }} has had no verdict for 15 minutes.
-          reason: >-
-            {{ range $i, $each := printf `max by (reason) (last_over_time(topo_gpu_unavailable_reason{instance=%q,
-            pci_bus_id=%q, reason=~"unreadable|allocation_unknown"}[5m]))` $labels.instance $labels.pci_bus_id
-            | query | sortByLabel "reason" }}{{ if $i }}, {{ end }}{{ $each.Labels.reason }}{{ end }}
-          runbook_url: docs/alerts.md#topogpuunknown
-
       - alert: TopoDriverDown
         expr: last_over_time(instance:topo_driver_down:bool[5m]) == 1
         for: 10m
@@ -72,6 +54,33 @@ groups:
             | query | sortByLabel "status" }}{{ if $i }}, {{ end }}{{ $each.Labels.status }}{{ end }}
           runbook_url: docs/alerts.md#topodriverdown
 
+  # The other groups' alerts wait ten minutes or more, so once a minute is enough.
+  - name: topo-exporter.health
+    interval: 1m
+    rules:
+      - record: instance_gpu:topo_gpu_unknown:bool
+        expr: |
+          max by (instance, pci_bus_id) (
+            topo_gpu_state{state="unknown"} unless on (instance, pci_bus_id) (
+              topo_gpu_unavailable_reason{reason="unsupported"} unless on (instance, pci_bus_id)
+                topo_gpu_unavailable_reason{reason=~"unreadable|allocation_unknown"}
+            )
+          )
+          and on (instance) topo_nvml_status{status="ok"} == 1
+
+      - alert: TopoGpuUnknown
+        expr: last_over_time(instance_gpu:topo_gpu_unknown:bool[5m]) == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: GPU {{ $labels.pci_bus_id }} on {{ $labels.instance }} has had no verdict for 15 minutes.
+          reason: >-
+            {{ range $i, $each := printf `max by (reason) (last_over_time(topo_gpu_unavailable_reason{instance=%q,
+            pci_bus_id=%q, reason=~"unreadable|allocation_unknown"}[5m]))` $labels.instance $labels.pci_bus_id
+            | query | sortByLabel "reason" }}{{ if $i }}, {{ end }}{{ $each.Labels.reason }}{{ end }}
+          runbook_url: docs/alerts.md#topogpuunknown
+
       - alert: TopoGpuPcieWidthDegraded
         expr: |
           max by (instance, pci_bus_id) (last_over_time(topo_gpu_pcie_width[5m]))
@@ -84,7 +93,6 @@ groups:
           runbook_url: docs/alerts.md#topogpupciewidthdegraded
 
   - name: topo-exporter.presence
-    # One rule reads a day of samples, which this keeps few.
     interval: 1m
     rules:
       # A target is ours if its job says so or if it once served our metrics. A pod that cannot start may
@@ -116,7 +124,10 @@ groups:
       - record: instance:topo_gpus:max
         expr: |
           max by (instance) (topo_gpus)
-          unless on (instance) (topo_nvml_status{status="ok"} == 0 and on (instance) topo_gpu_state{state=~"busy|unknown"} == 1)
+          unless on (instance) (
+            topo_nvml_status{status="ok"} == 0 and on (instance)
+              topo_gpu_unavailable_reason{reason=~"no_driver|driver_mismatch|denied|driver_hung|unreadable"}
+          )
 
       - alert: TopoExporterDown
         expr: instance:topo_exporter_up:bool == 0 and on (instance) job_instance:topo_gpu_host:bool == 1
@@ -169,7 +180,8 @@ groups:
           summary: topo-exporter on {{ $labels.instance }} sees none of the {{ $value }} GPUs on the bus.
           runbook_url: docs/alerts.md#topogpushidden
 
-  - name: topo-exporter.use
+  - name: topo-exporter.owners
+    interval: 1m
     rules:
       # 0 only where a scheduler is asked and has answered.
       - record: instance_gpu:topo_gpu_allocated:bool
@@ -180,33 +192,6 @@ groups:
               and on (instance) topo_source_up{source=~"kubernetes|slurm"} == 1
               unless on (instance, pci_bus_id) topo_gpu_unavailable_reason{reason="allocation_unknown"}
           )
-
-      # Cards that can never be available do not count, and a dead driver has its own alert.
-      - record: instance:topo_gpu_available:max
-        expr: |
-          max by (instance) (
-            topo_mig_available
-            or topo_gpu_available unless on (instance, pci_bus_id)
-              topo_gpu_unavailable_reason{reason=~"passthrough|other_driver|unsupported"}
-          )
-          and on (instance) topo_nvml_status{status="ok"} == 1
-
-      # Nodes without CPUs are a GPU's memory, a slower tier, or empty.
-      - record: instance_numa_node:topo_numa_node_memory_available:ratio
-        expr: |
-          max by (instance, numa_node) (
-            topo_numa_node_memory_available_bytes / (topo_numa_node_memory_total_bytes > 0)
-            and on (instance, numa_node) topo_numa_node_info{kind="cpu"}
-          )
-
-      - alert: TopoNoGpuAvailable
-        expr: last_over_time(instance:topo_gpu_available:max[5m]) == 0
-        for: 1h
-        labels:
-          severity: info
-        annotations:
-          summary: No GPU on {{ $labels.instance }} has been available for an hour.
-          runbook_url: docs/alerts.md#toponogpuavailable
 
       - alert: TopoGpuAllocatedButIdle
         expr: |
@@ -238,6 +223,36 @@ groups:
           summary: GPU {{ $labels.pci_bus_id }} on {{ $labels.instance }} is in use, but the scheduler thinks it is free.
           runbook_url: docs/alerts.md#topogpuinusebutnotallocated
 
+  - name: topo-exporter.capacity
+    interval: 1m
+    rules:
+      # Cards that can never be available do not count, and a dead driver has its own alert.
+      - record: instance:topo_gpu_available:max
+        expr: |
+          max by (instance) (
+            topo_mig_available
+            or topo_gpu_available unless on (instance, pci_bus_id)
+              topo_gpu_unavailable_reason{reason=~"passthrough|other_driver|unsupported"}
+          )
+          and on (instance) topo_nvml_status{status="ok"} == 1
+
+      # Nodes without CPUs are a GPU's memory, a slower tier, or empty.
+      - record: instance_numa_node:topo_numa_node_memory_available:ratio
+        expr: |
+          max by (instance, numa_node) (
+            topo_numa_node_memory_available_bytes / (topo_numa_node_memory_total_bytes > 0)
+            and on (instance, numa_node) topo_numa_node_info{kind="cpu"}
+          )
+
+      - alert: TopoNoGpuAvailable
+        expr: last_over_time(instance:topo_gpu_available:max[5m]) == 0
+        for: 1h
+        labels:
+          severity: info
+        annotations:
+          summary: No GPU on {{ $labels.instance }} has been available for an hour.
+          runbook_url: docs/alerts.md#toponogpuavailable
+
       - alert: TopoNumaNodeOutOfMemory
         expr: |
           last_over_time(instance_numa_node:topo_numa_node_memory_available:ratio[5m]) < 0.05
@@ -253,6 +268,7 @@ groups:
 
   # A graph of the whole fleet reads these few series rather than several for each card.
   - name: topo-exporter.fleet
+    interval: 1m
     rules:
       - record: state:topo_gpu_state:sum
         expr: sum by (state) (max by (instance, pci_bus_id, state) (topo_gpu_state))

@@ -160,7 +160,9 @@ def test_a_dead_driver_pages_once_for_the_host(history, host, starting, fault, s
 
 def test_a_dead_driver_pages_while_a_scheduler_holds_every_gpu(history, host):
     host.allocate(101, "alice", host.gpus)
-    with host.serve(*host.slurm_flags, "--nvml.session=per-scrape", "--sample.min-interval=0s") as exporter:
+    with host.serve(
+        *host.slurm_flags, "--nvml.session=per-scrape", "--sample.min-interval=0s", "--sample.timeout=20s"
+    ) as exporter:
         history.serve(1, exporter.scrape())
         host.fail_driver("error:18")
         dead = exporter.scrape()
@@ -179,6 +181,17 @@ def test_one_hung_gpu_hands_over_to_the_driver_alert_when_all_hang(history, host
     history.expect()
     history.serve(10, hung)
     history.expect(driver_down("hung"))
+    history.check()
+
+
+def test_a_dead_driver_pages_once_though_its_gpus_are_lost(history, host):
+    for gpu in host.gpus:
+        (gpu.sysfs / "config").write_bytes(b"\xff" * 256)
+    host.fail_driver("error:9")
+    dead = look(host)
+    assert len(dead.select("topo_gpu_unavailable_reason", reason="lost")) == 2
+    history.serve(20, dead)
+    history.expect(driver_down("no_driver"))
     history.check()
 
 
