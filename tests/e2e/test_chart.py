@@ -42,7 +42,7 @@ EVERYTHING = {
 
 
 def render(*flags, values=None):
-    text = run(program("helm"), "template", "test", CHART, IMAGE, "--values=-", *flags, stdin=json.dumps(values or {}))
+    text = run(program("helm"), "template", "test", CHART, IMAGE, *flags, "--values=-", stdin=json.dumps(values or {}))
     return list(yaml.safe_load_all(text))
 
 
@@ -102,7 +102,7 @@ def test_every_option_reaches_the_cluster_from_a_packaged_chart(cluster, tmp_pat
 @pytest.mark.parametrize(
     "flag",
     [
-        "--values=-",
+        "--set=privilege=none",
         "--set=privilege=mig",
         "--set=podAttribution.enabled=false",
         f"--values={HELM}/values-gpu-operator.yaml",
@@ -148,10 +148,15 @@ def test_the_default_is_not_privileged_and_requests_no_gpu():
 
 def test_mig_adds_what_the_runtime_demands():
     _, container, env = pod_of(*render("--set=privilege=mig"))
-    assert (container["securityContext"]["capabilities"]["add"], env["NVIDIA_MIG_MONITOR_DEVICES"]) == (
-        ["SYS_ADMIN"],
-        "all",
-    )
+    assert container["securityContext"]["capabilities"]["add"] == ["SYS_ADMIN"]
+    assert env["NVIDIA_MIG_MONITOR_DEVICES"] == "all"
+
+
+def test_null_removes_a_node_selector_of_a_values_file():
+    paused = "nvidia.com/gpu.deploy.dcgm-exporter"
+    operator = f"--values={HELM}/values-gpu-operator.yaml"
+    assert paused in pod_of(*render(operator))[0]["nodeSelector"]
+    assert paused not in pod_of(*render(operator, values={"nodeSelector": {paused: None}}))[0]["nodeSelector"]
 
 
 def test_the_binary_knows_every_variable_that_the_chart_sets():

@@ -30,6 +30,12 @@ spec:
       hostPID: true
       automountServiceAccountToken: false
       enableServiceLinks: false
+      {{- /* Helm lets null remove a key of the chart's defaults, but not one of another values file. */}}
+      {{- range $label, $value := .Values.nodeSelector }}
+      {{- if kindIs "invalid" $value }}
+      {{- $_ := unset $.Values.nodeSelector $label }}
+      {{- end }}
+      {{- end }}
       {{- range $key := list "runtimeClassName" "priorityClassName" "imagePullSecrets" "nodeSelector" "affinity" "tolerations" }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
