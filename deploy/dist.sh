@@ -1,0 +1,76 @@
+#!/usr/bin/env bash
+# Builds a .deb and a tarball for this machine's architecture. Needs dpkg-deb and readelf.
+#
+# Usage: deploy/dist.sh [BINARY [FOLDER]]
+#   BINARY  one built with --features static-hwloc; without it, cargo builds one
+#   FOLDER  where the packages go; dist/ by default
+set -euo pipefail
+umask 022
+repo=$(realpath "$(dirname "$0")/..")
+binary=${1:-}
+out=${2:-$repo/dist}
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+if [ -z "$binary" ]; then
+    cargo install --path "$repo" --locked --features static-hwloc --root "$work/cargo"
+    binary=$work/cargo/bin/topo-exporter
+fi
+binary=$(realpath "$binary")
+
+libraries=$(readelf --dynamic "$binary" | sed -n 's/.*(NEEDED).*\[\(.*\)\]/\1/p')
+if others=$(grep -Ev '^(ld-linux.*|lib(c|m|dl|rt|pthread|gcc_s))\.so\.[0-9]+$' <<<"$libraries"); then
+    echo "$binary needs ${others//$'\n'/, }: build it with --features static-hwloc" >&2
+    exit 2
+fi
+glibc=$(readelf --version-info "$binary" | sed -n 's/.*Name: GLIBC_\([0-9.]*\) .*/\1/p' | sort -V | tail -n 1)
+version=$("$binary" --version | cut -d' ' -f2)
+
+root=$work/root
+put() { install -D -m "$1" "$2" "$root/$3"; }
+generate() {
+    "$binary" "${@:2}" >"$work/generated"
+    put 644 "$work/generated" "$1"
+}
+put 755 "$binary" usr/bin/topo-exporter
+put 644 "$repo/deploy/systemd/topo-exporter.service" usr/lib/systemd/system/topo-exporter.service
+put 644 "$repo/deploy/systemd/topo-exporter.tmpfiles" usr/lib/tmpfiles.d/topo-exporter.conf
+put 644 "$repo/deploy/systemd/topo-exporter.env" etc/default/topo-exporter
+put 644 "$repo/LICENSE" usr/share/doc/topo-exporter/copyright
+generate usr/share/man/man1/topo-exporter.1 man
+gzip -9n "$root/usr/share/man/man1/topo-exporter.1"
+generate usr/share/bash-completion/completions/topo-exporter completions bash
+generate usr/share/zsh/vendor-completions/_topo-exporter completions zsh
+generate usr/share/fish/vendor_completions.d/topo-exporter.fish completions fish
+mkdir "$root/usr/share/topo-exporter"
+cp -R "$repo/deploy/slurm" "$repo/deploy/spark" "$root/usr/share/topo-exporter"
+
+mkdir -p "$out"
+name=topo-exporter-$version-linux-$(uname -m)
+tar -C "$root" --owner=0 --group=0 --sort=name --transform "s,^,$name/," -czf "$out/$name.tar.gz" etc usr
+
+architecture=$(dpkg --print-architecture)
+size_kib=$(du -sk "$root" | cut -f1)
+for script in postinst prerm postrm; do
+    put 755 "$repo/deploy/debian/$script" "DEBIAN/$script"
+done
+echo /etc/default/topo-exporter >"$root/DEBIAN/conffiles"
+(cd "$root" && find usr -type f -exec md5sum {} + >DEBIAN/md5sums)
+cat >"$root/DEBIAN/control" <<CONTROL
+Package: topo-exporter
+Version: $version
+Architecture: $architecture
+Maintainer: topo-exporter project
+Installed-Size: $size_kib
+Depends: libc6 (>= $glibc), libgcc-s1
+Section: net
+Priority: optional
+Description: Prometheus exporter for CPU, NUMA and GPU topology and availability
+ Says which GPUs can take a job now, why not the others, and which CPUs,
+ memory and NICs are next to each.
+CONTROL
+deb=$out/topo-exporter_${version}_$architecture.deb
+dpkg-deb --root-owner-group -Zxz --build "$root" "$deb" >/dev/null
+
+printf '%s\n' "$deb" "$out/$name.tar.gz"
+echo "These need glibc $glibc or newer." >&2
