@@ -37,8 +37,8 @@ def cpulist(cpus: Iterable[int]) -> str:
 
 
 def cpumask(cpus: Iterable[int]) -> str:
-    digits = f"{sum(1 << cpu for cpu in cpus):064x}"
-    return ",".join(digits[start : start + 8] for start in range(0, len(digits), 8))
+    mask = sum(1 << cpu for cpu in cpus)
+    return ",".join(f"{mask >> shift & 0xFFFFFFFF:08x}" for shift in range(mask.bit_length() // 32 * 32, -1, -32))
 
 
 def script(file: Path, keys: Mapping[str, object]) -> None:
