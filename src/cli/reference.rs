@@ -14,7 +14,8 @@ use super::args::{COMMON, Cli};
 pub fn completions(shell: Shell) -> String {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "topo-exporter", &mut script);
-    String::from_utf8_lossy(&script).into()
+    // clap_complete spells a hyphenated name in two ways for bash, and then completes nothing after a subcommand.
+    String::from_utf8_lossy(&script).replace("topo__subcmd__exporter", "topo__exporter")
 }
 
 /// A title, a sentence and flags: for each subcommand its own, and then those that all share.

@@ -14,6 +14,8 @@ pub enum DeviceKind {
     NvSwitch,
     Nic,
     Accelerator,
+    /// No accelerator, but kept in case NVML names its address.
+    Display,
 }
 
 impl DeviceKind {
@@ -24,10 +26,11 @@ impl DeviceKind {
             (NVIDIA, _, 0x0680) => Some(Self::NvSwitch),
             (_, _, 0x0200..=0x02ff | 0x0c06) => Some(Self::Nic),
             // The Rage XL and ES1000 are management displays, like those of ASPEED and Matrox.
-            (AMD, 0x4752 | 0x515e | 0x5969, _) => None,
+            (AMD, 0x4752 | 0x515e | 0x5969, _) => Some(Self::Display),
             (AMD | INTEL, _, 0x0300..=0x03ff) | (_, _, 0x0302 | 0x1200) => Some(Self::Accelerator),
             // Xeon Phi shares the co-processor class with crypto and queue engines.
             (INTEL, 0x2250..=0x2264, 0x0b40) => Some(Self::Accelerator),
+            (_, _, 0x0300..=0x03ff) => Some(Self::Display),
             _ => None,
         }
     }

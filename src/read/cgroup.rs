@@ -57,11 +57,12 @@ impl CgroupReader {
             };
             Ok(mask.into_iter().chain(cpuset).reduce(|a, b| a.intersection(&b)))
         };
+        // Under v1 this goes by the configured set, as hwloc does. Where the effective one is smaller, so is the mask.
         let limits = Limits {
-            cpus: allowed("Cpus_allowed", ["cpuset.cpus.effective", "cpuset.effective_cpus", "cpuset.cpus", "cpus"]),
+            cpus: allowed("Cpus_allowed", ["cpuset.cpus.effective", "cpuset.cpus", "cpus", "cpuset.effective_cpus"]),
             memory_nodes: allowed(
                 "Mems_allowed",
-                ["cpuset.mems.effective", "cpuset.effective_mems", "cpuset.mems", "mems"],
+                ["cpuset.mems.effective", "cpuset.mems", "mems", "cpuset.effective_mems"],
             ),
             quota_pus: chains.cpu.clone().and_then(|chain| smallest_quota(&chain)),
         };
@@ -109,8 +110,9 @@ fn mask(process: &Path, status: &str, key: &str) -> Reading<Option<IdSet>> {
     set.transpose().map_err(|error| files::failed(&process.join("status"), error))
 }
 
-/// The nearest cpuset that is stated; an empty one inherits.
+/// The nearest cpuset that is stated; an empty one inherits. For a cgroup that is not there, the mask has to tell.
 fn cpuset(chain: &[PathBuf], names: [&str; 4]) -> Reading<Option<IdSet>> {
+    let chain = if chain.first().is_some_and(|own| own.is_dir()) { chain } else { &[] };
     for path in chain.iter().flat_map(|folder| names.map(|name| folder.join(name))) {
         if let Some(set) = files::optional(files::parse::<IdSet>(&path))?.filter(|set| !set.is_empty()) {
             return Ok(Some(set));

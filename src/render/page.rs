@@ -43,7 +43,9 @@ fn gpu_bar(memory: &GpuMemory) -> Bar {
 fn ram_bar(ram: &Ram) -> Option<Bar> {
     let total = *ram.total_bytes.as_ref().ok()?;
     let used = total.saturating_sub(*ram.available_bytes.as_ref().unwrap_or(&total));
-    Some(Bar { percent: used / (total / 100).max(1), caption: format!("RAM {}", text::ram(ram)?) })
+    let in_use = ram.available_bytes.is_ok().then(|| format!("{} GiB in use, ", gibibytes(used)));
+    let caption = format!("RAM: {}{}", or_empty(in_use), text::ram(ram)?);
+    Some(Bar { percent: used / (total / 100).max(1), caption })
 }
 
 pub fn render(snapshot: &Snapshot, host: &str) -> String {

@@ -1,5 +1,6 @@
 //! When to read, for how long, and how requests share a sample.
 
+mod blocking;
 mod journal;
 mod sources;
 

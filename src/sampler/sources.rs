@@ -7,13 +7,12 @@ use std::{
     time::Duration,
 };
 
-use tokio::{
-    sync::Mutex,
-    task::spawn_blocking,
-    time::{Instant, timeout_at},
-};
+use tokio::time::{Instant, timeout_at};
 
-use super::{AccessibleTo, Draft, SessionMode, Settings};
+use super::{
+    AccessibleTo, Draft, SessionMode, Settings,
+    blocking::{Blocking, Queue},
+};
 use crate::{
     model::{
         Allocation, Answer, Binding, Driver, Gap, Health, Limits, NodeSet, NvmlStatus, PciAddress, Ram, Reading,
@@ -32,20 +31,6 @@ use crate::{
         users::UserReader,
     },
 };
-
-/// A reader that runs on a thread. While one read is stuck, it is not asked again.
-struct Blocking<R>(Arc<Mutex<R>>);
-
-impl<R: Send + 'static> Blocking<R> {
-    fn new(reader: R) -> Self {
-        Self(Arc::new(Mutex::new(reader)))
-    }
-
-    async fn read<T: Send + 'static>(&self, read: impl FnOnce(&mut R) -> Reading<T> + Send + 'static) -> Reading<T> {
-        let mut reader = self.0.clone().try_lock_owned().map_err(|_| Gap::Late)?;
-        spawn_blocking(move || read(&mut reader)).await.map_err(|panic| Gap::Failed(panic.to_string()))?
-    }
-}
 
 struct Host {
     cpus: Blocking<CpuReader>,
@@ -112,7 +97,7 @@ fn ram_problem(ram: &Ram) -> Option<&Gap> {
 }
 
 impl Host {
-    fn new(settings: &Settings) -> Self {
+    fn new(settings: &Settings, queue: &Queue) -> Self {
         let root = &settings.root;
         let pid = match settings.accessible_to {
             AccessibleTo::Itself => Some(None),
@@ -120,12 +105,12 @@ impl Host {
             AccessibleTo::Host => None,
         };
         Self {
-            cpus: Blocking::new(CpuReader::new(root)),
-            nodes: Blocking::new(NumaReader::new(root)),
-            gpu_nodes: Blocking::new(GpuNodeReader::new(root)),
-            ram: Blocking::new(root.join("proc/meminfo")),
-            cgroup: pid.map(|pid| Blocking::new(CgroupReader::new(root, pid))),
-            pci: Blocking::new(PciReader::new(root)),
+            cpus: queue.reader(CpuReader::new(root)),
+            nodes: queue.reader(NumaReader::new(root)),
+            gpu_nodes: queue.reader(GpuNodeReader::new(root)),
+            ram: queue.reader(root.join("proc/meminfo")),
+            cgroup: pid.map(|pid| queue.reader(CgroupReader::new(root, pid))),
+            pci: queue.reader(PciReader::new(root)),
         }
     }
 
@@ -175,6 +160,7 @@ impl Host {
 
 impl<'a> Sources<'a> {
     pub fn new(settings: &'a Settings) -> Self {
+        let queue = Queue::default();
         let in_host_pid_namespace = process::in_host_pid_namespace();
         let options = |library: &PathBuf| Options {
             library: library.into(),
@@ -182,19 +168,19 @@ impl<'a> Sources<'a> {
             // They matter only to whose memory it is.
             graphics_processes: settings.users || !in_host_pid_namespace,
             uids: settings.users,
-            xids: settings.serving && settings.session != SessionMode::PerScrape,
+            held: settings.serving && settings.session != SessionMode::PerScrape,
         };
         Self {
             settings,
             in_host_pid_namespace,
-            host: settings.described.is_none().then(|| Host::new(settings)),
+            host: settings.described.is_none().then(|| Host::new(settings, &queue)),
             nvml: settings
                 .library
                 .as_ref()
                 .map(|library| Supervisor::new(options(library), settings.policy.hang_after)),
-            claims: Blocking::new(settings.claims_dir.clone()),
-            slurm: settings.slurm_job_dir.clone().map(|folder| Blocking::new([folder, settings.root.clone()])),
-            users: settings.users.then(|| Blocking::new(UserReader::new(&settings.root))),
+            claims: queue.reader(settings.claims_dir.clone()),
+            slurm: settings.slurm_job_dir.clone().map(|folder| queue.reader([folder, settings.root.clone()])),
+            users: settings.users.then(|| queue.reader(UserReader::new(&settings.root))),
             user_names: Arc::default(),
         }
     }

@@ -9,6 +9,7 @@ typedef struct { unsigned pid; u64 bytes; } Process1;
 typedef struct { unsigned pid; u64 bytes; unsigned gi, ci; } Process2;
 typedef struct { unsigned id, scope; long long time, latency; unsigned type, code; u64 value; } Field;
 typedef struct { unsigned char cluster[16]; unsigned status, clique; unsigned char state; } Fabric;
+typedef struct { unsigned version; unsigned char cluster[16]; unsigned status, clique; unsigned char state; unsigned mask; unsigned char health; } Fabric3;
 typedef struct { unsigned code, state; char info[128], product[128]; unsigned enabled, expiry[4]; } Feature;
 typedef struct { int supported; unsigned count; Feature features[3]; } Licences;
 typedef const char *Device;
@@ -163,6 +164,14 @@ int nvmlDeviceGetGpuFabricInfo(Device d, Fabric *out) {
     u64 fabric[2] = {0};
     int code = numbers(SLOT(d), "fabric", fabric, 2);
     *out = (Fabric){.state = fabric[0], .status = fabric[1]};
+    return code;
+}
+
+int nvmlDeviceGetGpuFabricInfoV(Device d, Fabric3 *out) {
+    u64 fabric[3] = {0};
+    if (out->version != (sizeof *out | 3 << 24)) return 25;
+    int code = numbers(SLOT(d), "fabric", fabric, 3);
+    *out = (Fabric3){.version = out->version, .state = fabric[0], .status = fabric[1], .health = fabric[2]};
     return code;
 }
 

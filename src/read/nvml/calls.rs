@@ -168,17 +168,17 @@ pub fn remapped_rows(device: &Device) -> Outcome<RemappedRows> {
 }
 
 pub fn fabric_ready(device: &Device) -> Outcome<bool> {
-    let versioned = || {
-        let mut info: sys::nvmlGpuFabricInfoV_t = zeroed();
-        info.version = size_of::<sys::nvmlGpuFabricInfo_v2_t>() as u32 | 2 << 24;
-        call!(device.nvml(), nvmlDeviceGetGpuFabricInfoV(handle(device), &mut info)).map(|()| (info.state, info.status))
-    };
-    let first = get!(device, nvmlDeviceGetGpuFabricInfo()).map(|info| (info.state, info.status));
-    let (state, status) = first.or_else(if_unsupported(versioned))?;
+    let mut info: sys::nvmlGpuFabricInfo_v3_t = zeroed();
+    info.version = size_of_val(&info) as u32 | 3 << 24;
+    let newest = call!(device.nvml(), nvmlDeviceGetGpuFabricInfoV(handle(device), &mut info))
+        .map(|()| (info.state, info.status));
+    let without_health = || get!(device, nvmlDeviceGetGpuFabricInfo()).map(|info| (info.state, info.status));
+    let (state, status) = newest.or_else(if_unsupported(without_health))?;
+    let unhealthy = u32::from(info.healthSummary) == sys::NVML_GPU_FABRIC_HEALTH_SUMMARY_UNHEALTHY;
     match (u32::from(state), nvml_try(status)) {
         (sys::NVML_GPU_FABRIC_STATE_NOT_STARTED | sys::NVML_GPU_FABRIC_STATE_IN_PROGRESS, _) => Ok(false),
         (sys::NVML_GPU_FABRIC_STATE_COMPLETED, Err(NvmlError::NotSupported)) => Err(NvmlError::NotSupported),
-        (sys::NVML_GPU_FABRIC_STATE_COMPLETED, status) => Ok(status.is_ok()),
+        (sys::NVML_GPU_FABRIC_STATE_COMPLETED, status) => Ok(status.is_ok() && !unhealthy),
         _ => Err(NvmlError::NotSupported),
     }
 }

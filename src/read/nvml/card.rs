@@ -46,6 +46,8 @@ pub fn gap(error: &NvmlError) -> Gap {
 /// What is asked once in a session.
 pub struct Fixed {
     is_vgpu: Option<bool>,
+    /// Cards that remap rows take half a millisecond to say so each time.
+    retires_pages: bool,
     pcie_max_width: Option<u32>,
     pcie_max_generation: Option<u32>,
     /// The links that the card has, each with its far end while it is up.
@@ -55,7 +57,7 @@ pub struct Fixed {
 impl Fixed {
     pub fn new() -> Self {
         let nvlinks = (0..MAX_NVLINKS).map(|link| (link, None)).collect();
-        Self { is_vgpu: None, pcie_max_width: None, pcie_max_generation: None, nvlinks }
+        Self { is_vgpu: None, retires_pages: true, pcie_max_width: None, pcie_max_generation: None, nvlinks }
     }
 }
 
@@ -132,12 +134,15 @@ impl<'a> Pass<'a> {
         let device = self.device;
         let ecc = |kind: MemoryError| self.at_most(device.total_ecc_errors(kind, EccCounter::Volatile), u64::MAX - 1);
         let is_vgpu = once(&mut fixed.is_vgpu, || self.note(calls::is_vgpu(device)));
+        let retirement_pending =
+            if fixed.retires_pages { self.note(device.are_pages_pending_retired()) } else { Err(Gap::Unsupported) };
+        fixed.retires_pages = retirement_pending != Err(Gap::Unsupported);
         let readings = Readings {
             usage: self.usage(device),
             compute_mode: self.note(calls::compute_mode(device)).and_then(compute_mode),
             recovery_action: self.note(calls::recovery_action(device)).map(recovery_action),
             remapped_rows: self.note(calls::remapped_rows(device)),
-            retirement_pending: self.note(device.are_pages_pending_retired()),
+            retirement_pending,
             fabric_ready: self.note(calls::fabric_ready(device)),
             licensed: is_vgpu
                 .and_then(|vgpu| if vgpu { self.note(calls::licensed(device)) } else { Err(Gap::Unsupported) }),

@@ -3,6 +3,7 @@
 mod calls;
 mod card;
 mod child;
+mod pages;
 mod protocol;
 mod slots;
 mod supervisor;

@@ -13,7 +13,8 @@ pub struct Options {
     pub root: OsString,
     pub graphics_processes: bool,
     pub uids: bool,
-    pub xids: bool,
+    /// The session is meant to last, so it is worth watching for Xids and trimming memory.
+    pub held: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -26,19 +27,19 @@ pub enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
-    Started {
-        versions: Versions,
-        count: usize,
-    },
-    /// The session did not start, or no longer matches the machine.
-    Ended {
-        status: NvmlStatus,
-        problem: String,
-    },
+    Started { versions: Versions, count: usize },
+    Ended(Ending),
     Identified(usize, Identity),
     Answered(usize, Reading<Box<Readings>>),
     DeviceFiles(Vec<(PciAddress, DeviceFile)>),
     Xid(GpuUuid, u64),
+}
+
+/// The session did not start, or no longer matches the machine.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Ending {
+    pub status: NvmlStatus,
+    pub problem: String,
 }
 
 pub type DeviceFiles = BTreeMap<PciAddress, DeviceFile>;

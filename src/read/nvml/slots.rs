@@ -127,9 +127,11 @@ impl Slots {
         }
     }
 
-    /// The calls that a crash cut short make their cards suspects; one that was a suspect already sits this sample out.
+    /// The latest calls that a crash cut short make their cards suspects; one that was a suspect already sits this sample
+    /// out. Earlier calls that are still open are more likely to hang.
     pub fn blame(&mut self) {
-        for state in self.states.iter_mut().filter(|state| state.call.is_some_and(|call| call.in_this_sample)) {
+        let Some(latest) = self.calls().map(|call| call.made).max() else { return };
+        for state in self.states.iter_mut().filter(|state| state.call.is_some_and(|call| call.made == latest)) {
             if state.suspect {
                 state.answer = Some(Answer::Refused(Gap::Failed("reading it crashed the library".into())));
                 state.retry.fail();

@@ -12,7 +12,7 @@ use tokio::{
 
 use super::{
     child::Worker,
-    protocol::{DeviceFiles, Options, Report, Request},
+    protocol::{DeviceFiles, Ending, Options, Report, Request},
     slots::{Backoff, Slots},
 };
 use crate::model::{Answer, DeviceFile, Driver, GpuUuid, NvmlStatus, PciAddress, Versions, XidCount};
@@ -259,7 +259,7 @@ impl Supervisor {
                 self.retire();
             }
             None => self.fail(NvmlStatus::Failed, "NVML crashed while starting".into()),
-            Some(Report::Ended { status, problem }) => {
+            Some(Report::Ended(Ending { status, problem })) => {
                 self.slots.excuse();
                 self.sessions_outdated += 1;
                 // A new session tells what the driver's state is now, unless that ends at once as well.

@@ -19,7 +19,8 @@ use nvml_wrapper::{Nvml, error::NvmlError};
 use super::{
     calls::{self, call},
     card::{self, Fixed, Pass},
-    protocol::{self, Options, Report, Request},
+    pages,
+    protocol::{self, Ending, Options, Report, Request},
     xids::XidWatch,
 };
 use crate::{
@@ -103,7 +104,7 @@ fn start(options: Options) {
     });
     let (nvml, count) = match started {
         Ok(started) => started,
-        Err(error) => return report(ended(&error, &options)),
+        Err(error) => return report(Report::Ended(ended(&error, &options))),
     };
     let cuda = nvml.sys_cuda_driver_version().ok().map(|v| format!("{}.{}", v / 1000, v % 1000 / 10));
     let versions = Versions { driver: nvml.sys_driver_version().ok(), cuda };
@@ -113,7 +114,7 @@ fn start(options: Options) {
     report(Report::Started { versions, count });
 }
 
-fn ended(error: &NvmlError, options: &Options) -> Report {
+fn ended(error: &NvmlError, options: &Options) -> Ending {
     let status = card::session_status(error).unwrap_or_else(|| match error {
         NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound => NvmlStatus::NoDriver,
         NvmlError::NoPermission | NvmlError::OperatingSystem => NvmlStatus::Denied,
@@ -122,7 +123,7 @@ fn ended(error: &NvmlError, options: &Options) -> Report {
         _ => NvmlStatus::Failed,
     });
     let cause = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source()).last();
-    Report::Ended { status, problem: cause.unwrap_or(error).to_string() }
+    Ending { status, problem: cause.unwrap_or(error).to_string() }
 }
 
 /// The path by which the loader found the library, which an upgrade points at a new file.
@@ -141,8 +142,8 @@ fn stamp(path: &Path) -> Option<FileStamp> {
 
 impl Session {
     /// An old session goes on working after an upgrade, while every new job fails.
-    fn check(&self) -> Result<(), Report> {
-        let outdated = |problem: &str| Err(Report::Ended { status: NvmlStatus::Failed, problem: problem.into() });
+    fn check(&self) -> Result<(), Ending> {
+        let outdated = |problem: &str| Err(Ending { status: NvmlStatus::Failed, problem: problem.into() });
         if self.library.as_ref().is_some_and(|(path, then)| stamp(path) != *then) {
             return outdated("the library was replaced");
         }
@@ -156,11 +157,14 @@ impl Session {
 
 fn serve_card(session: &'static Session, index: usize, asked: Receiver<()>) {
     let mut known = None;
-    for () in asked {
+    for (round, ()) in asked.iter().enumerate() {
         let inside = IN_LIBRARY.read();
         let answer = session.check().and_then(|()| read_card(session, index, &mut known));
         drop(inside);
-        report(answer.map_or_else(|ended| ended, |readings| Report::Answered(index, readings.map(Box::new))));
+        report(answer.map_or_else(Report::Ended, |readings| Report::Answered(index, readings.map(Box::new))));
+        if (round, index) == (0, 0) && session.options.held {
+            pages::release_read_only();
+        }
     }
 }
 
@@ -169,7 +173,7 @@ fn read_card(
     session: &'static Session,
     index: usize,
     known: &mut Option<(usize, Fixed)>,
-) -> Result<Reading<Readings>, Report> {
+) -> Result<Reading<Readings>, Ending> {
     let device = match session.nvml.device_by_index(index as u32) {
         Ok(device) => device,
         Err(error) if card::session_status(&error).is_some() => return Err(ended(&error, &session.options)),
@@ -181,7 +185,7 @@ fn read_card(
             return pass.readings(fixed);
         }
         let (identity, whole) = pass.identity()?;
-        let uuid = identity.uuid.clone().filter(|_| session.options.xids);
+        let uuid = identity.uuid.clone().filter(|_| session.options.held);
         report(Report::Identified(index, identity));
         uuid.into_iter().for_each(|uuid| session.xids.add(&device, uuid));
         let mut fixed = Fixed::new();
@@ -191,7 +195,7 @@ fn read_card(
     };
     let readings = read();
     match pass.session_ended.get() {
-        Some(status) => Err(Report::Ended { status, problem: "the driver went away".into() }),
+        Some(status) => Err(Ending { status, problem: "the driver went away".into() }),
         None => Ok(readings),
     }
 }
