@@ -1,0 +1,153 @@
+//! `status`, `pick`, `check` and `whereami`.
+
+use std::{
+    io::{BufRead, BufReader, Read},
+    process::Stdio,
+};
+
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn status_shows_each_gpu_under_its_node() {
+    let machine = Machine::new(4);
+    machine.job(1, 40 * GIB);
+    machine.gpu(2, "fault.handle=error:15");
+    machine.split(3, &[0]);
+    let wanted = "\
+2 sockets, 4 cores, 8 PUs, RAM 100.0 of 128.0 GiB available
+1 of 4 GPUs available (driver 580.178.04)
+Node 0: CPUs 0-1,4-5, RAM 50.0 of 64.0 GiB available
+  0 0000:13:00.0 H100 80GB HBM3 [..........]    0.0/79.6 GiB available
+  1 0000:14:00.0 H100 80GB HBM3 [######....]   40.0/79.6 GiB busy (memory, processes)
+Node 1: CPUs 2-3,6-7, RAM 50.0 of 64.0 GiB available
+  2 0000:23:00.0                                             faulty (lost)
+  3 0000:24:00.0 H100 80GB HBM3                              disabled (mig)
+      MIG 1g.10gb               [..........]    0.0/10.0 GiB available
+";
+    assert_eq!(machine.run("status").success(), wanted);
+    assert!(machine.run("status --links").success().contains("GPU1 PIX  X    SYS  SYS\n"));
+}
+
+#[test]
+fn status_has_colour_only_on_a_terminal_and_without_no_color() {
+    let machine = Machine::new(1);
+    let on_terminal = |variables: &[(&str, &str)]| {
+        let mut script = machine.program("script");
+        Output::of(script.args(["-qec", &format!("{BINARY} status"), "/dev/null"]).envs(variables.iter().copied()))
+            .success()
+    };
+    assert!(on_terminal(&[]).contains("\x1b[32mavailable\x1b[0m"));
+    let plain = on_terminal(&[("NO_COLOR", "1")]);
+    assert!(plain.contains("GiB available") && !plain.contains('\x1b'));
+}
+
+#[test]
+fn pick_prints_the_closest_cards_in_each_format() {
+    let machine = Machine::new(8);
+    machine.job(0, GIB);
+    let pick = |flags: &str| machine.run(&format!("pick {flags}")).success();
+    assert_eq!(pick("--gpus=2"), uuids(&[2, 3]) + "\n");
+    assert_eq!(pick("--gpus=4 --format=index"), "4,5,6,7\n");
+    assert_eq!(pick("--format=index"), "1\n", "one card should come from the node that is broken up already");
+    assert_eq!(pick("--gpus=2 --format=spark"), "{\"name\":\"gpu\",\"addresses\":[\"2\",\"3\"]}\n");
+    let exports = format!(
+        "export CUDA_VISIBLE_DEVICES={}\nexport TOPO_LOCAL_CPULIST=0-1,4-5\nexport TOPO_LOCAL_NUMA_NODES=0\n",
+        uuid(1)
+    );
+    assert_eq!(pick("--format=env"), exports);
+    machine.gpu(1, &format!("nvlinks={}", address(6)));
+    assert_eq!(pick("--gpus=2 --format=index"), "1,6\n");
+}
+
+#[test]
+fn exports_are_safe_to_evaluate_whatever_the_driver_says() {
+    let machine = Machine::new(1);
+    machine.script("gpu0", b"uuid=GPU-1'; echo $(hacked) '");
+    let script = machine.run("pick --format=env").success() + "printf %s \"$CUDA_VISIBLE_DEVICES\"";
+    assert_eq!(Output::of(machine.program("sh").args(["-c", &script])).success(), "GPU-1'; echo $(hacked) '");
+}
+
+#[test]
+fn with_too_few_pick_gives_each_cards_reason_and_exit_1() {
+    let machine = Machine::new(3);
+    machine.job(0, GIB);
+    machine.gpu(1, &format!("memory={},0,0", 16 * GIB));
+    assert_eq!(machine.run("pick --gpus=2 --min-free=16gib --format=index").success(), "1,2\n");
+    let output = machine.run("pick --gpus=2 --min-free=20GiB --wait=100ms");
+    assert_eq!((output.code, output.stdout.as_str()), (Some(1), ""));
+    for line in
+        ["2 GPUs wanted, but 1 of 3", "GPU 0 (0000:13:00.0): busy (processes)", "16.0 GiB free is below --min-free"]
+    {
+        assert!(output.stderr.contains(line), "{output:?}");
+    }
+}
+
+#[test]
+fn pick_says_what_it_waits_for_and_takes_the_card_when_it_frees() {
+    let machine = Machine::new(1);
+    machine.job(0, GIB);
+    let mut pick = Running::start(machine.command("pick --wait=1m").stdout(Stdio::piped()).stderr(Stdio::piped()));
+    let lines: Vec<String> =
+        BufReader::new(pick.0.stderr.take().unwrap()).lines().take(2).map(Result::unwrap).collect();
+    assert!(lines[0].contains("waiting") && lines[1].contains("busy (processes)"), "{lines:?}");
+    machine.gpu(0, "compute= memory=1000,0,0");
+    let mut picked = String::new();
+    pick.0.stdout.take().unwrap().read_to_string(&mut picked).unwrap();
+    assert_eq!((picked, pick.0.wait().unwrap().code()), (uuid(0) + "\n", Some(0)));
+}
+
+#[test]
+fn check_has_a_line_for_each_problem_and_waits_for_a_slow_driver() {
+    let machine = Machine::new(4);
+    machine.job(0, 70 * GIB);
+    machine.gpu(1, "memory=");
+    machine.driver("fault.init=delay:800");
+    assert_eq!(machine.run("check --gpu.expected=4 --sample.timeout=400ms").success(), "");
+    machine.driver("fault.init=");
+    machine.gpu(2, "fault.handle=error:15");
+    machine.gpu(3, "fault.memory=error:999");
+    let output = machine.run("check --gpu.expected=4");
+    let problems = "GPU 2 (0000:23:00.0) is faulty (lost)\nGPU 3 (0000:24:00.0) is unknown (unreadable)\n4 GPUs expected, but 3 present\n";
+    assert_eq!((output.code, output.stdout.as_str()), (Some(1), problems));
+    assert_eq!(machine.run("check --nvml.library=/no/driver.so").code, Some(1));
+    Machine::new(0).run("check --nvml.library=/no/driver.so").success();
+}
+
+#[test]
+fn whereami_gives_both_numbers_of_each_gpu_and_flags_a_distant_one() {
+    let machine = Machine::new(8);
+    let cpu = nix::sched::sched_getcpu().unwrap();
+    machine.remove("sys/devices/system/cpu/online");
+    machine.node(0, &cpu.to_string(), 64, "10 21");
+    machine.node(1, &(cpu + 1).to_string(), 64, "21 10");
+    // A job that was given two of the eight cards, which NVML numbers 0 and 1.
+    machine.list([2, 6]);
+    let whereami = |format: &str, rank: &[(&str, &str)]| {
+        let mut command = machine.program("taskset");
+        command.args(["-c", &cpu.to_string(), BINARY, "whereami", format]).env("CUDA_VISIBLE_DEVICES", "1,0");
+        Output::of(command.envs(rank.iter().copied()))
+    };
+    let host = nix::unistd::gethostname().unwrap().into_string().unwrap();
+    let gpus = format!(
+        "gpu=0 index=6 bus={} uuid={} NOT-LOCAL | gpu=1 index=2 bus={} uuid={}",
+        address(6),
+        uuid(6),
+        address(2),
+        uuid(2)
+    );
+    assert_eq!(
+        whereami("--format=text", &[]).success(),
+        format!("host={host} rank=- pu={cpu} node=0 cpus={cpu} | {gpus}\n")
+    );
+    for name in ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"] {
+        let place = whereami("--format=json", &[("SLURM_PROCID", "0"), (name, "5")]).json();
+        assert_eq!(
+            (&place["rank"], &place["pu"], &place["cpulist"]),
+            (&json!(5), &json!(cpu), &json!(cpu.to_string()))
+        );
+        let first = json!({"runtime_index": 0, "machine_index": 6, "pci_bus_id": address(6), "uuid": uuid(6), "numa_node": 1, "local": false});
+        assert_eq!(place["gpus"][0], first);
+    }
+}

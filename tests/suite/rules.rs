@@ -1,0 +1,176 @@
+//! Properties of the verdict and of masks, over random samples.
+
+use std::{sync::Arc, time::Duration};
+
+use proptest::{collection::vec, option, prelude::*, sample::select};
+use topo_exporter::{
+    assess::{History, assess},
+    model::*,
+};
+
+use crate::support::{address, seeded, uuid};
+
+pub fn policy() -> Policy {
+    let (threshold, visibility, hold) = ("90".parse().unwrap(), Visibility::default(), Duration::from_secs(30));
+    Policy {
+        threshold,
+        visibility,
+        expected: None,
+        max_processes: 0,
+        ignored_processes: vec![],
+        xid_hold: hold,
+        hang_after: hold,
+    }
+}
+
+/// Only the readings that a verdict cannot do without.
+pub fn idle() -> Readings {
+    let unsupported = serde_json::json!({"Err": "Unsupported"});
+    let keys = "compute_mode recovery_action remapped_rows retirement_pending fabric_ready licensed mig utilization_percent \
+        temperature_celsius power_milliwatts power_limit_milliwatts throttle_bits persistence ecc_correctable ecc_uncorrectable \
+        pcie_width pcie_max_width pcie_generation pcie_max_generation nvlinks";
+    let mut readings: serde_json::Value = keys.split_whitespace().map(|key| (key, unsupported.clone())).collect();
+    let memory = Ok(GpuMemory { total_bytes: 80 << 30, free_bytes: 80 << 30, used_bytes: 0, reserved_bytes: Some(0) });
+    readings["usage"] =
+        serde_json::json!(Usage { memory, compute: Ok(vec![]), mps_clients: Ok(vec![]), graphics: Ok(vec![]) });
+    readings["reset_demanded"] = false.into();
+    serde_json::from_value(readings).unwrap()
+}
+
+pub fn sample(cards: Vec<Readings>) -> Sample {
+    let slot = |(gpu, readings): (usize, Readings)| Slot {
+        identity: Some(Arc::new(Identity {
+            uuid: Some(GpuUuid(uuid(gpu))),
+            address: address(gpu).parse().ok(),
+            ..Identity::default()
+        })),
+        answer: Answer::Read(Arc::new(readings)),
+    };
+    let driver =
+        Driver { slots: cards.into_iter().enumerate().map(slot).collect(), ..Driver::without_gpus(NvmlStatus::Ok) };
+    Sample { driver, claims: Ok(Claims::default()), ..Sample::pending() }
+}
+
+pub fn snapshot(sample: Sample, policy: Policy) -> Snapshot {
+    assess(Arc::new(sample), &History::default(), policy).0
+}
+
+/// Mostly the harmless value, so that many cards are one fact away from available.
+fn rarely<T: Clone + std::fmt::Debug + 'static>(usual: T, others: Vec<T>) -> impl Strategy<Value = T> {
+    prop_oneof![7 => Just(usual), 1 => select(others)]
+}
+
+prop_compose! {
+    fn readings()(
+        used_bytes in rarely(0u64, vec![100 << 20, 8 << 30, 70 << 30]),
+        lists in vec(rarely(vec![], vec![vec![1], vec![1, 2]]), 3),
+        compute_mode in rarely(ComputeMode::Default, vec![ComputeMode::Prohibited, ComputeMode::ExclusiveProcess]),
+        action in rarely(RecoveryAction::None, vec![RecoveryAction::GpuReset, RecoveryAction::Other]),
+        faults in vec(rarely(false, vec![true]), 5),
+    ) -> Readings {
+        let list = |n: usize| Ok(lists[n].iter().map(|pid| Process { pid: *pid, memory_bytes: None, name: None, uid: None }).collect());
+        let memory = Ok(GpuMemory { total_bytes: 80 << 30, free_bytes: (80 << 30) - used_bytes, used_bytes, reserved_bytes: Some(0) });
+        Readings {
+            usage: Usage { memory, compute: list(0), mps_clients: list(1), graphics: list(2) },
+            compute_mode: Ok(compute_mode),
+            recovery_action: Ok(action),
+            remapped_rows: Ok(RemappedRows { correctable: 0, uncorrectable: 0, pending: faults[0], failed: false }),
+            retirement_pending: Ok(faults[1]),
+            fabric_ready: Ok(!faults[2]),
+            licensed: Ok(!faults[3]),
+            mig: Ok(Mig { enabled: faults[4], change_pending: false, slices: vec![], incomplete: false }),
+            ..idle()
+        }
+    }
+}
+
+fn take_away(sample: &mut Sample, evidence: usize, gap: Gap) {
+    let slot = &mut sample.driver.slots[0];
+    let Answer::Read(readings) = &mut slot.answer else { return };
+    let readings = Arc::make_mut(readings);
+    match evidence {
+        0 => readings.usage.memory = Err(gap),
+        1 => readings.usage.compute = Err(gap),
+        2 => readings.usage.mps_clients = Err(gap),
+        3 => readings.usage.graphics = Err(gap),
+        4 => readings.compute_mode = Err(gap),
+        5 => readings.recovery_action = Err(gap),
+        6 => readings.remapped_rows = Err(gap),
+        7 => readings.retirement_pending = Err(gap),
+        8 => readings.fabric_ready = Err(gap),
+        9 => readings.licensed = Err(gap),
+        10 => readings.mig = Err(gap),
+        11 => sample.claims = Err(gap),
+        12 => drop(sample.allocations.insert(Scheduler::Slurm, Err(gap))),
+        13 => Arc::make_mut(slot.identity.as_mut().unwrap()).uuid = None,
+        14 => Arc::make_mut(slot.identity.as_mut().unwrap()).address = None,
+        15 => slot.answer = Answer::Refused(gap),
+        _ => slot.answer = Answer::Silent(Duration::ZERO),
+    }
+}
+
+fn visible(visibility: Visibility) -> Vec<u32> {
+    let snapshot = snapshot(sample(vec![idle(); 8]), Policy { visibility, ..policy() });
+    snapshot.gpus.iter().map(|gpu| gpu.index.unwrap()).collect()
+}
+
+fn spelled(indices: &[u32], spellings: &[u8]) -> String {
+    let spell = |(index, spelling): (&u32, &u8)| match spelling {
+        0 => index.to_string(),
+        1 => format!(" {}", uuid(*index as usize).to_lowercase()),
+        _ => uuid(*index as usize)[..8].to_owned(),
+    };
+    indices.iter().zip(spellings).map(spell).collect::<Vec<_>>().join(",")
+}
+
+proptest! {
+    #![proptest_config(seeded(3000))]
+
+    #[test]
+    fn taking_evidence_away_never_makes_a_gpu_available_and_available_is_free(
+        readings in readings(),
+        (claimed, allocated) in (rarely(false, vec![true]), rarely(false, vec![true])),
+        (in_host_pid_namespace, max_processes) in (any::<bool>(), 0usize..2),
+        losses in vec((0usize..17, select(vec![Gap::Denied, Gap::Lost, Gap::Unknown, Gap::Late])), 1..4),
+    ) {
+        let mut sample = Sample { in_host_pid_namespace, ..sample(vec![readings]) };
+        let key = Claims::key(&GpuUuid(uuid(0)));
+        sample.claims = Ok(Claims(claimed.then_some(key..=key).into_iter().collect()));
+        let workload = Workload { scheduler: Scheduler::Slurm, namespace: "".into(), name: "1".into(), container: "".into() };
+        let allocation = allocated.then(|| Allocation { workload, device: DeviceName::from_device_id(&address(0)) });
+        sample.allocations.insert(Scheduler::Slurm, Ok(allocation.into_iter().collect()));
+        let available = |sample: &Sample| {
+            let gpus = snapshot(sample.clone(), Policy { max_processes, ..policy() }).gpus;
+            assert!(gpus.iter().all(|gpu| gpu.verdict.free || !gpu.verdict.is_available()));
+            gpus.iter().any(|gpu| gpu.verdict.is_available())
+        };
+        for (evidence, gap) in losses {
+            let before = available(&sample);
+            take_away(&mut sample, evidence, gap);
+            prop_assert!(before || !available(&sample));
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(500))]
+
+    #[test]
+    fn the_variables_give_what_both_allow(cuda in option::of(vec(0u32..10, 0..6)), spooler in option::of(vec(0u32..10, 0..6)), spellings in vec(0u8..3, 6)) {
+        let valid: Vec<u32> = cuda.clone().unwrap_or((0..8).collect()).into_iter().take_while(|index| *index < 8).collect();
+        let repeats = (0..valid.len()).any(|n| valid[..n].contains(&valid[n]));
+        let wanted = (0..8).filter(|gpu| !repeats && valid.contains(gpu) && spooler.as_ref().is_none_or(|only| only.contains(gpu)));
+        let visibility = Visibility {
+            cuda: cuda.map(|indices| Visibility::parse_cuda(&spelled(&indices, &spellings))),
+            task_spooler: spooler.as_ref().map(|indices| Visibility::parse_task_spooler(&spelled(indices, &[0; 6])).unwrap()),
+            ..Visibility::default()
+        };
+        prop_assert_eq!(visible(visibility), wanted.collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn the_flag_gives_the_cards_that_it_names_in_any_spelling(indices in vec(0u32..10, 1..6), spellings in vec(0u8..3, 6)) {
+        let visibility = Visibility { flag: spelled(&indices, &spellings).parse().ok(), cuda: Some(vec![]), ..Visibility::default() };
+        prop_assert_eq!(visible(visibility), (0..8).filter(|gpu| indices.contains(gpu)).collect::<Vec<_>>());
+    }
+}

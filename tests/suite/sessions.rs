@@ -1,0 +1,106 @@
+//! When the driver is held open, and what becomes of workers.
+
+use std::time::Duration;
+
+use nix::{
+    sys::{
+        signal::Signal,
+        wait::{WaitPidFlag, waitpid},
+    },
+    unistd::Pid,
+};
+
+use crate::{gpu_faults::QUICK, support::*};
+
+#[test]
+fn each_mode_holds_the_driver_when_it_should() {
+    for (mode, healthy, in_need) in [("auto", true, false), ("hold", true, true), ("per-scrape", false, false)] {
+        let machine = Machine::new(2);
+        machine.driver("log=1");
+        let server = machine.serve(&format!("{QUICK} --nvml.session={mode}"));
+        for _ in 0..3 {
+            server.until(["available"; 2]);
+            assert_eq!(server.holds_driver(), healthy, "{mode}");
+        }
+        assert_eq!(machine.calls(-1, "init") == 1, healthy);
+        for (fault, verdict, repair) in [
+            ("recovery=1", "faulty reset_required", "recovery=0"),
+            ("mig=0,1", "available", "mig=0,0"),
+            ("fault.memory=hang", "faulty hung", "fault.memory="),
+        ] {
+            machine.gpu(1, fault);
+            server.until(["available", verdict]);
+            assert_eq!(server.holds_driver(), in_need, "{mode} {fault}");
+            machine.gpu(1, repair);
+            server.until(["available"; 2]);
+            assert_eq!(server.holds_driver(), healthy, "{mode} after {fault}");
+        }
+    }
+}
+
+#[test]
+fn a_thousand_dead_workers_cost_no_scrape_and_leak_nothing() {
+    let machine = Machine::new(1);
+    let server = machine.serve("--sample.timeout=10s");
+    let kill = |times: usize| {
+        for _ in 0..times {
+            signal(server.workers().into_iter().find(|worker| is_running(*worker)).unwrap(), Signal::SIGKILL);
+            assert_eq!(server.scrape().verdict(0), "available");
+        }
+        eventually("one worker", || server.workers().len() == 1);
+        (open_files(server.pid()).len(), status(server.pid(), "RssAnon").unwrap())
+    };
+    server.until(["available"]);
+    let ((files, memory_kib), (files_after, memory_kib_after)) = (kill(100), kill(1000));
+    assert!(
+        files_after <= files + 1 && memory_kib_after < memory_kib + 512,
+        "{files} {files_after} {memory_kib} {memory_kib_after}"
+    );
+}
+
+/// To its parent, a traced process never ends until the tracer lets it, just like one that sleeps in the driver.
+struct Unkillable(Pid);
+
+impl Unkillable {
+    fn seize(pid: u32) -> Self {
+        // SAFETY: PTRACE_SEIZE takes no pointer.
+        assert_eq!(unsafe { libc::ptrace(libc::PTRACE_SEIZE, pid, 0, 0) }, 0, "{}", std::io::Error::last_os_error());
+        Self(Pid::from_raw(pid as i32))
+    }
+}
+
+impl Drop for Unkillable {
+    fn drop(&mut self) {
+        let _ = nix::sys::signal::kill(self.0, Signal::SIGKILL);
+        let _ = waitpid(self.0, Some(WaitPidFlag::__WALL));
+    }
+}
+
+#[test]
+fn workers_that_cannot_be_killed_do_not_multiply() {
+    let machine = Machine::new(3);
+    machine.driver("log=1");
+    let server = machine.serve(&format!("{QUICK} --nvml.session=hold"));
+    server.until(["available"; 3]);
+    let old = server.workers()[0];
+    let first = Unkillable::seize(old);
+    machine.gpu(0, "fault.memory=forever");
+    server.until(["faulty hung", "available", "available"]);
+    let asked = machine.calls(0, "memory");
+
+    machine.replace_library(&[]);
+    server.until(["faulty hung", "available", "available"]);
+    let second = Unkillable::seize(server.workers().into_iter().find(|worker| *worker != old).unwrap());
+    assert_eq!(machine.calls(0, "memory"), asked, "the card that strands workers was asked again");
+
+    machine.replace_library(&[]);
+    for _ in 0..10 {
+        assert_eq!(server.until(["unknown driver_hung"; 3]).status(), "hung");
+        assert_eq!(server.workers().len(), 2);
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    machine.gpu(0, "fault.memory=");
+    drop((first, second));
+    server.until(["available"; 3]);
+    assert_eq!(server.workers().len(), 1);
+}

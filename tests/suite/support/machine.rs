@@ -1,0 +1,252 @@
+//! A small `/sys` and `/proc` tree, with a script for the stand-in NVML.
+
+use std::{
+    fs::{self, File},
+    io::Write,
+    os::unix::fs::{PermissionsExt, symlink},
+    path::{Path, PathBuf},
+    process::Command,
+    sync::LazyLock,
+};
+
+use tempfile::TempDir;
+
+use super::{Output, REPO, Scrape, Server};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_topo-exporter");
+pub const NVIDIA: u16 = 0x10de;
+
+fn compile_standin(library: &Path, hidden_symbols: &[&str]) {
+    let draft = tempfile::tempdir_in(library.parent().unwrap()).unwrap();
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-fPIC", "-o"]).arg(draft.path().join("so")).arg(format!("{REPO}/tests/standin/nvml.c"));
+    if !hidden_symbols.is_empty() {
+        fs::write(draft.path().join("map"), format!("{{ global: *; local: {}; }};", hidden_symbols.join("; ")))
+            .unwrap();
+        cc.arg(format!("-Wl,--version-script={}", draft.path().join("map").display()));
+    }
+    assert!(cc.status().unwrap().success());
+    fs::rename(draft.path().join("so"), library).unwrap();
+}
+
+static STANDIN: LazyLock<PathBuf> = LazyLock::new(|| {
+    let library = Path::new(env!("CARGO_TARGET_TMPDIR")).join("libnvidia-ml.so.1");
+    compile_standin(&library, &[]);
+    library
+});
+
+pub fn address(gpu: usize) -> String {
+    format!("0000:{:02x}:00.0", 0x10 * (gpu / 2 + 1) + 3 + gpu % 2)
+}
+
+pub fn uuid(gpu: usize) -> String {
+    format!("GPU-{gpu:02x}c0ffee-0000-4000-8000-0123456789ab")
+}
+
+pub fn uuids(gpus: &[usize]) -> String {
+    gpus.iter().map(|gpu| uuid(*gpu)).collect::<Vec<_>>().join(",")
+}
+
+pub fn mig_uuid(slice: usize) -> String {
+    format!("MIG-{slice:02x}facade-0000-4000-8000-0123456789ab")
+}
+
+/// The host bridge, root port and switch that GPUs `2 * pair` and `2 * pair + 1` share, and one port of that switch.
+pub fn switch_port(pair: usize, port: usize) -> String {
+    let bus = 0x10 * (pair + 1);
+    format!("pci0000:{bus:02x}/0000:{bus:02x}:01.0/0000:{:02x}:00.0/0000:{:02x}:{port:02x}.0", bus + 1, bus + 2)
+}
+
+/// Two sockets, each a node of two cores with two PUs: node 0 has `0-1,4-5`, and node 1 has `2-3,6-7`.
+/// GPUs come in pairs on a PCIe switch, and the first half of them is on node 0.
+pub struct Machine {
+    pub dir: TempDir,
+    xids: File,
+}
+
+impl Machine {
+    pub fn new(gpus: usize) -> Self {
+        let dir = TempDir::new().unwrap();
+        fs::set_permissions(&dir, fs::Permissions::from_mode(0o755)).unwrap();
+        fs::create_dir(dir.path().join("nvml")).unwrap();
+        let fifo = dir.path().join("nvml/xids");
+        nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();
+        let machine = Self { xids: File::options().read(true).write(true).open(fifo).unwrap(), dir };
+        fs::write(machine.path("nvml/nvidiactl"), "").unwrap();
+        fs::copy(&*STANDIN, machine.library()).unwrap();
+
+        machine.write("sys/devices/system/cpu/online", "0-7\n");
+        for cpu in 0..8 {
+            let (core, package) = (cpu % 4, cpu % 4 / 2);
+            let put = |name: &str, value: String| {
+                machine.write(&format!("sys/devices/system/cpu/cpu{cpu}/topology/{name}"), value + "\n")
+            };
+            put("physical_package_id", package.to_string());
+            put("core_id", (core % 2).to_string());
+            put("core_cpus", format!("{:x}", 0x11 << core));
+            put("package_cpus", format!("{:x}", 0x33 << (2 * package)));
+        }
+        machine.write("proc/meminfo", "MemTotal: 134217728 kB\nMemFree: 4194304 kB\nMemAvailable: 104857600 kB\n");
+        machine.node(0, "0-1,4-5", 64, "10 21");
+        machine.node(1, "2-3,6-7", 64, "21 10");
+        for gpu in 0..gpus {
+            machine.pci(
+                &switch_port(gpu / 2, gpu % 2),
+                &address(gpu),
+                (NVIDIA, 0x2330, 0x0302),
+                (gpu * 2 / gpus.max(2)) as i32,
+            );
+            machine.bind(gpu, "nvidia");
+            fs::copy(format!("{REPO}/tests/standin/healthy-gpu"), machine.path(&format!("nvml/gpu{gpu}"))).unwrap();
+            machine.gpu(gpu, &format!("uuid={} bus={} minor={gpu} serial=165{gpu}", uuid(gpu), address(gpu)));
+        }
+        machine.driver("version=580.178.04");
+        machine.list(0..gpus);
+        machine
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub fn library(&self) -> PathBuf {
+        self.path("libnvidia-ml.so.1")
+    }
+
+    /// Puts a new file in the library's place, as an upgrade does.
+    pub fn replace_library(&self, hidden_symbols: &[&str]) {
+        compile_standin(&self.library(), hidden_symbols);
+    }
+
+    /// Below the root, and at one stroke.
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        let path = self.path("root").join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(self.path("draft"), contents).unwrap();
+        fs::rename(self.path("draft"), path).unwrap();
+    }
+
+    pub fn remove(&self, name: &str) {
+        let path = self.path("root").join(name);
+        fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path)).unwrap();
+    }
+
+    /// It has 2 GiB free, and 48 of cache if it is large enough.
+    pub fn node(&self, id: u32, cpulist: &str, gib: u64, distances: &str) {
+        let sizes =
+            [("MemTotal", gib), ("MemFree", 2), ("Active(file)", 30), ("Inactive(file)", 17), ("KReclaimable", 1)];
+        let meminfo: String =
+            sizes.iter().map(|(key, size)| format!("Node {id} {key}:  {} kB\n", size.min(&gib) << 20)).collect();
+        for (name, contents) in [("meminfo", meminfo.as_str()), ("cpulist", cpulist), ("distance", distances)] {
+            self.write(&format!("sys/devices/system/node/node{id}/{name}"), format!("{contents}\n"));
+        }
+    }
+
+    pub fn pci(&self, parent: &str, address: &str, (vendor, device, class): (u16, u16, u16), node: i32) {
+        let folder = format!("devices/{parent}/{address}");
+        let values = [format!("{vendor:#06x}"), format!("{device:#06x}"), format!("{class:#06x}00"), node.to_string()];
+        for (name, value) in ["vendor", "device", "class", "numa_node"].into_iter().zip(values) {
+            self.write(&format!("sys/{folder}/{name}"), value + "\n");
+        }
+        fs::create_dir_all(self.path("root/sys/bus/pci/devices")).unwrap();
+        symlink(format!("../../../{folder}"), self.path(&format!("root/sys/bus/pci/devices/{address}"))).unwrap();
+    }
+
+    /// Writes a file of a device that is on the bus.
+    pub fn device_file(&self, address: &str, name: &str, contents: impl AsRef<[u8]>) {
+        self.write(&format!("sys/bus/pci/devices/{address}/{name}"), contents);
+    }
+
+    pub fn bind(&self, gpu: usize, driver: &str) {
+        symlink(format!("../../bus/pci/drivers/{driver}"), self.path("link")).unwrap();
+        fs::rename(self.path("link"), self.path(&format!("root/sys/bus/pci/devices/{}/driver", address(gpu)))).unwrap();
+    }
+
+    pub fn process(&self, pid: u32, name: &str, uid: u32) {
+        self.write(&format!("proc/{pid}/comm"), format!("{name:.15}\n"));
+        self.write(&format!("proc/{pid}/status"), format!("Name:\t{name:.15}\nUid:\t{uid}\t0\t0\t0\n"));
+    }
+
+    pub fn script(&self, file: &str, lines: &[u8]) {
+        let mut file = File::options().create(true).append(true).open(self.path("nvml").join(file)).unwrap();
+        file.write_all(&[lines, b"\n"].concat()).unwrap();
+    }
+
+    /// `settings` are `key=value`, separated by spaces.
+    pub fn gpu(&self, gpu: usize, settings: &str) {
+        self.script(&format!("gpu{gpu}"), settings.replace(' ', "\n").as_bytes());
+    }
+
+    pub fn driver(&self, settings: &str) {
+        self.script("driver", settings.replace(' ', "\n").as_bytes());
+    }
+
+    /// The GPUs that NVML lists.
+    pub fn list(&self, gpus: impl IntoIterator<Item = usize>) {
+        self.driver(&format!("gpus={}", gpus.into_iter().map(|gpu| gpu.to_string()).collect::<Vec<_>>().join(",")));
+    }
+
+    /// Puts a process on a GPU.
+    pub fn job(&self, gpu: usize, bytes: u64) {
+        self.gpu(gpu, &format!("memory=85520809984,503316480,{bytes} compute={},{bytes}", 9000 + gpu));
+    }
+
+    /// Splits a GPU into slices of 10 GiB, whose script files are those of GPUs `100 + slice`.
+    pub fn split(&self, gpu: usize, slices: &[usize]) {
+        for slice in slices {
+            self.gpu(
+                100 + slice,
+                &format!("uuid={} memory={},0,0 gi={} ci=0", mig_uuid(*slice), 10u64 << 30, slice + 7),
+            );
+            self.script(&format!("gpu{}", 100 + slice), b"name=NVIDIA H100 80GB HBM3 MIG 1g.10gb");
+        }
+        let slots: Vec<String> = slices.iter().map(|slice| (100 + slice).to_string()).collect();
+        self.gpu(gpu, &format!("mig=1,1 slices={} fault.memory=error:4 fault.compute=error:4", slots.join(",")));
+    }
+
+    pub fn xid(&self, gpu: usize, code: u32) {
+        (&self.xids).write_all(format!("{gpu} {code}\n").as_bytes()).unwrap();
+    }
+
+    /// How often a key has been read since `log=1`.
+    pub fn calls(&self, gpu: i32, key: &str) -> usize {
+        fs::read_to_string(self.path("nvml/calls"))
+            .unwrap_or_default()
+            .lines()
+            .filter(|line| *line == format!("{gpu} {key}"))
+            .count()
+    }
+
+    /// A program, with the variables that point the exporter at this machine.
+    pub fn program(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
+        command.env("TOPO_PATH_ROOTFS", self.path("root")).env("TOPO_CLAIMS_DIR", self.path("claims"));
+        command.env("TOPO_NVML_LIBRARY", self.library()).env("STANDIN_NVML", self.path("nvml"));
+        command
+            .env("TOPO_SLURM_JOB_DIR", self.path("root/slurm"))
+            .env("TOPO_KUBELET_SOCKET", self.path("kubelet.sock"));
+        command.env("TOPO_WEB_LISTEN_ADDRESS", "127.0.0.1:0").env("TOPO_SAMPLE_MIN_INTERVAL", "0s");
+        command
+    }
+
+    /// `arguments` are separated by spaces.
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = self.program(BINARY);
+        command.args(arguments.split_whitespace());
+        command
+    }
+
+    pub fn run(&self, arguments: &str) -> Output {
+        Output::of(&mut self.command(arguments))
+    }
+
+    #[track_caller]
+    pub fn metrics(&self, flags: &str) -> Scrape {
+        Scrape::parse(&self.run(&format!("metrics {flags}")).success())
+    }
+
+    pub fn serve(&self, flags: &str) -> Server {
+        Server::start(&mut self.command(&format!("serve {flags}")))
+    }
+}

@@ -1,0 +1,126 @@
+//! A running exporter, and a plain HTTP client for it.
+
+use std::{
+    fs,
+    io::{self, Read, Write},
+    net::{SocketAddr, TcpStream},
+    process::Command,
+    time::Duration,
+};
+
+use tempfile::NamedTempFile;
+
+use super::{Running, Scrape, children, eventually, open_files};
+
+pub struct Server {
+    pub process: Running,
+    pub address: SocketAddr,
+    log: NamedTempFile,
+}
+
+pub struct Reply {
+    pub status: u16,
+    /// In lower case.
+    pub head: String,
+    pub body: Vec<u8>,
+}
+
+impl Reply {
+    pub fn text(&self) -> &str {
+        str::from_utf8(&self.body).unwrap()
+    }
+
+    pub fn json(&self) -> serde_json::Value {
+        assert!(self.head.contains("content-type: application/json"), "{}", self.head);
+        serde_json::from_slice(&self.body).unwrap()
+    }
+}
+
+/// Each of `headers` ends with CRLF.
+pub fn request(mut stream: impl Read + Write, path: &str, headers: &str) -> io::Result<Reply> {
+    stream.write_all(
+        format!("GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n{headers}\r\n").as_bytes(),
+    )?;
+    let mut bytes = Vec::new();
+    let ended = stream.read_to_end(&mut bytes);
+    let Some(end) = bytes.windows(4).position(|window| window == b"\r\n\r\n").filter(|_| bytes.starts_with(b"HTTP"))
+    else {
+        return Err(ended.err().unwrap_or(io::ErrorKind::UnexpectedEof.into()));
+    };
+    let head = String::from_utf8_lossy(&bytes[..end]).to_lowercase();
+    Ok(Reply { status: head[9..12].parse().unwrap(), head, body: bytes.split_off(end + 4) })
+}
+
+impl Server {
+    pub fn start(command: &mut Command) -> Self {
+        let log = NamedTempFile::new().unwrap();
+        let mut process = Running::start(command.stderr(log.reopen().unwrap()));
+        let mut address = None;
+        eventually("the listening address", || {
+            let text = fs::read_to_string(&log).unwrap();
+            assert!(process.0.try_wait().unwrap().is_none(), "{text}");
+            address = text.split_once("address=").and_then(|(_, rest)| rest.split_once(' ')?.0.parse().ok());
+            address.is_some()
+        });
+        Self { process, address: address.unwrap(), log }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.0.id()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap()
+    }
+
+    pub fn workers(&self) -> Vec<u32> {
+        children(self.pid())
+    }
+
+    pub fn holds_driver(&self) -> bool {
+        self.workers().into_iter().chain([self.pid()]).flat_map(open_files).any(|file| file.ends_with("nvidiactl"))
+    }
+
+    pub fn connect(&self) -> TcpStream {
+        let stream = TcpStream::connect(self.address).unwrap();
+        stream.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+        stream
+    }
+
+    pub fn get_with(&self, path: &str, headers: &str) -> Reply {
+        request(self.connect(), path, headers).unwrap()
+    }
+
+    pub fn get(&self, path: &str) -> Reply {
+        self.get_with(path, "")
+    }
+
+    /// Whatever the driver does, a scrape answers 200 and has the host's data.
+    #[track_caller]
+    pub fn scrape(&self) -> Scrape {
+        let reply = self.get("/metrics");
+        assert_eq!(reply.status, 200);
+        let scrape = Scrape::parse(reply.text());
+        assert!(scrape.get("cpu_pus").is_some() && scrape.get("memory_total_bytes").is_some(), "{}", reply.text());
+        scrape
+    }
+
+    /// The first scrape whose GPUs have these verdicts.
+    #[track_caller]
+    pub fn until<const N: usize>(&self, verdicts: [&str; N]) -> Scrape {
+        let deadline = std::time::Instant::now() + Duration::from_secs(15);
+        loop {
+            let scrape = self.scrape();
+            if scrape.verdicts() == verdicts {
+                return scrape;
+            }
+            assert!(
+                std::time::Instant::now() < deadline,
+                "{:?} never became {verdicts:?}\n{}",
+                scrape.verdicts::<N>(),
+                self.log()
+            );
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+}
