@@ -1,0 +1,67 @@
+VENV := .tools/venv/bin
+RELEASE := target/release/topo-exporter
+E2E_TOOLS := python prometheus grafana-schema qemu kernel chromium kubernetes monitoring-schemas systemd
+
+.PHONY: run test test-all docs lint e2e hardware bench bench-standin soak fleet cluster dist release packages
+
+run: packages
+	cargo run --release --locked -- serve $(FLAGS)
+
+test: packages
+	cargo test --locked
+
+# Also the tests that need root, and the captures in TOPO_MACHINES.
+test-all: packages
+	cargo test --locked -- --include-ignored
+
+docs: packages
+	UPDATE_GENERATED=1 cargo test --locked --test suite -- golden references_are_current
+
+lint: packages
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	cargo check --locked --features static-hwloc
+	tests/e2e/tools.sh python shellcheck
+	$(VENV)/ruff check tests
+	$(VENV)/ruff format --check tests
+	$(VENV)/mypy --config-file tests/mypy.ini $$(git ls-files '*.py')
+	.tools/shellcheck/usr/bin/shellcheck .ci/run $$(git ls-files '*.sh' deploy/debian)
+	cc -Wall -Wextra -Werror -fanalyzer -c -o /dev/null tests/standin/nvml.c
+
+e2e: packages
+	cargo build --locked
+	tests/e2e/tools.sh $(E2E_TOOLS)
+	$(VENV)/pytest tests/e2e
+
+hardware: release
+	python3 tests/hardware/check.py $(RELEASE)
+
+# For another exporter: make bench BENCH='--url=URL --metric=REGEX -- COMMAND'
+BENCH := -- $(RELEASE)
+bench: release
+	python3 tests/bench/bench.py $(BENCH)
+
+bench-standin: release
+	tests/e2e/tools.sh python
+	TOPO_EXPORTER_BIN=$(RELEASE) PYTHONPATH=tests/e2e $(VENV)/python tests/bench/standin.py
+
+soak: packages
+	SOAK_SCRAPES=100000 cargo test --locked --release --test suite -- soak --nocapture
+
+fleet: release
+	tests/e2e/tools.sh python prometheus
+	TOPO_EXPORTER_BIN=$(RELEASE) $(VENV)/pytest -s tests/fleet
+
+cluster: packages
+	cargo build --release --locked --features static-hwloc
+	tests/e2e/tools.sh python qemu kernel kubernetes debian
+	TOPO_EXPORTER_BIN=$(RELEASE) $(VENV)/pytest -s tests/cluster
+
+dist: packages
+	deploy/dist.sh
+
+release: packages
+	cargo build --release --locked
+
+packages:
+	@tests/system-packages.sh

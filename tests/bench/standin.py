@@ -1,0 +1,112 @@
+"""Measure the exporter against the stand-in NVML: at rest, with slow cards, at scale, and under stalled clients."""
+
+import resource
+import socket
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from usage import family, memory_mib
+
+from harness import Server, build_standin
+from machine import GIB, Machine
+
+FRESH = "--sample.min-interval=0s"
+
+
+def median_ms(action: Callable[[], object], times: int = 31) -> float:
+    def once() -> float:
+        began = time.perf_counter()
+        action()
+        return (time.perf_counter() - began) * 1000
+
+    return statistics.median(once() for _ in range(times))
+
+
+def pss_mib(server: Server) -> float:
+    return memory_mib(family(server.process.pid), "Pss")
+
+
+def cpu_nanoseconds(server: Server) -> int:
+    threads = (thread for pid in family(server.process.pid) for thread in Path(f"/proc/{pid}/task").iterdir())
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads)
+
+
+def at_rest(machine: Machine) -> None:
+    with machine.serve(FRESH) as server:
+        print(f"8 GPUs: scrape {median_ms(lambda: server.get('/metrics')):.1f} ms")
+        time.sleep(1)
+        before = cpu_nanoseconds(server)
+        time.sleep(15)
+        print(f"at rest: {pss_mib(server):.1f} MiB PSS, {cpu_nanoseconds(server) - before} ns of CPU in 15 s")
+
+
+def stalled_clients(machine: Machine) -> None:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    requests = {
+        "idle": b"",
+        "mid-header": b"GET /metrics HTTP/1.1\r\nX: " + b"x" * 15_000,
+        "not reading": b"GET /metrics HTTP/1.1\r\n\r\n" * 100,
+    }
+    for kind, request in requests.items():
+        with machine.serve() as server, ExitStack() as connections:
+            for _ in range(1000):
+                client = connections.enter_context(socket.socket())
+                client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+                client.connect(("127.0.0.1", int(server.address.rpartition(":")[2])))
+                with suppress(ConnectionError):
+                    client.sendall(request)
+            first = median_ms(lambda: server.get("/metrics"), times=1)
+            time.sleep(8)
+            print(f"1,000 connections, {kind}: next scrape {first:.1f} ms, {pss_mib(server):.1f} MiB PSS")
+
+
+def slow_cards(machine: Machine) -> None:
+    for gpu in machine.gpus:
+        gpu.fault("memory", "delay:20")
+    with machine.serve(FRESH) as server:
+        print(f"8 GPUs that take 20 ms each: scrape {median_ms(lambda: server.get('/metrics')):.1f} ms")
+
+
+def picking(machine: Machine) -> None:
+    """On one node and one switch every choice ties on links, which is the most work."""
+    for gpu in machine.gpus:
+        gpu.set(nvlinks=",".join(["switch"] * 6))
+    with machine.serve("--sample.min-interval=1h") as server:
+        print(f"pick 8 of 16: {median_ms(lambda: server.get('/api/v1/pick?gpus=8')):.1f} ms")
+
+
+def at_scale(machine: Machine, processes: int) -> None:
+    for number, gpu in enumerate(machine.gpus):
+        pids = range(1000 + number, 1000 + processes, len(machine.gpus))
+        for pid in pids:
+            machine.add_process(pid, f"user{pid % 7}", 2000 + pid % 7)
+        gpu.set(compute=",".join(f"{pid},{GIB // 16}" for pid in pids))
+    with machine.serve(FRESH, "--owners=users") as server:
+        time.sleep(3)
+        took, scrape = median_ms(lambda: server.get("/metrics")), server.scrape()
+        read = sum(series.value for series in scrape.select("topo_gpu_processes"))
+        print(
+            f"{len(machine.gpus)} GPUs, {scrape.value('topo_cpu_pus'):.0f} PUs, {read:.0f} processes: "
+            f"{len(scrape.series)} series, {len(scrape.text) // 1024} KiB, {took:.1f} ms, {pss_mib(server):.1f} MiB PSS"
+        )
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        standin = build_standin(folder)
+        usual = Machine(folder / "usual", standin, nics=True)
+        at_rest(usual)
+        stalled_clients(usual)
+        slow_cards(usual)
+        picking(Machine(folder / "sixteen", standin, gpus=16, nodes=1))
+        at_scale(Machine(folder / "one", standin, gpus=8, nodes=6, cores_per_node=17, nics=True), 1000)
+        at_scale(Machine(folder / "ten", standin, gpus=80, nodes=64, cores_per_node=16, nics=True), 10_000)
+
+
+if __name__ == "__main__":
+    main()
