@@ -1,0 +1,154 @@
+"""The chart's DaemonSet, run by a real kubelet from the image that deploy/Containerfile builds."""
+
+import json
+import tarfile
+from contextlib import contextmanager
+
+import bcrypt
+import node
+import pytest
+from debian_guest import DRIVER, GPUS, boot, make_root, reasons
+from images import Images
+
+from controlplane import CHART, HELM, control_plane
+from harness import run, wait_for
+from machine import write
+
+FIRST, SECOND = GPUS
+OPERATOR = f"--values={HELM}/values-gpu-operator.yaml"
+
+
+@pytest.fixture(scope="module")
+def archives(tmp_path_factory):
+    images, folder = Images(tmp_path_factory.mktemp("buildah")), tmp_path_factory.mktemp("images")
+    images.exporter("localhost/topo-exporter:test")
+    images.save("localhost/topo-exporter:test", folder / "exporter.tar")
+    images.idle(node.IDLE_IMAGE)
+    images.save(node.IDLE_IMAGE, folder / "idle.tar")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def plane(tmp_path_factory):
+    with (
+        control_plane(tmp_path_factory.mktemp("control-plane")) as plane,
+        plane.component("kube-controller-manager"),
+        plane.component("kube-scheduler"),
+    ):
+        yield plane
+
+
+@pytest.fixture(scope="module")
+def guest(tmp_path_factory, standin, archives, plane):
+    root = make_root(tmp_path_factory.mktemp("node"), standin)
+    run("cp", "-r", archives, root / "images")
+    node.install(root, plane)
+    with boot(root, plane.inside) as guest:
+        node.join(guest, plane)
+        plane.kubectl("label", "node", node.NODE, "nvidia.com/gpu.deploy.dcgm-exporter=true")
+        runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "nvidia"}}
+        plane.apply(runtime | {"handler": "nvidia"})
+        yield guest
+
+
+@pytest.fixture(scope="module")
+def held(guest, plane):
+    """The GPU of the pod ml/trainer, from the kubelet's own record."""
+    plane.kubectl("create", "namespace", "ml")
+    container = {"name": "main", "image": node.IDLE_IMAGE, "resources": {"limits": {"nvidia.com/gpu": 1}}}
+    spec = {"containers": [container], "tolerations": [{"operator": "Exists"}]}
+    plane.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "trainer", "namespace": "ml"}, "spec": spec})
+    plane.kubectl("wait", "--namespace=ml", "pod/trainer", "--for=condition=Ready", "--timeout=5m")
+    checkpoint = json.loads(guest.sh("cat /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"))
+    (entry,) = checkpoint["Data"]["PodDeviceEntries"]
+    ((uuid,),) = entry["DeviceIDs"].values()
+    return uuid
+
+
+@contextmanager
+def release(plane, *flags):
+    """Installs the chart, and gives its pod's address once the probes pass."""
+    image = "--set=image.repository=localhost/topo-exporter,image.tag=test"
+    plane.helm("install", "topo-exporter", CHART, image, *flags)
+    try:
+        plane.kubectl("wait", "daemonset/topo-exporter", "--for=jsonpath={.status.numberReady}=1", "--timeout=5m")
+        (pod,) = plane.get("pods")["items"]
+        yield f"{pod['status']['podIP']}:10074"
+    finally:
+        plane.helm("uninstall", "topo-exporter")
+        wait_for(lambda: not plane.get("pods")["items"], "the pod to go", 120)
+
+
+def credentials(guest):
+    """The exporter's uid, capabilities and seccomp mode, as the node's kernel has them."""
+    pids = "grep -lx topo-exporter /proc/[0-9]*/comm | cut -d/ -f3 | sort -n"
+    lines = guest.sh(f"cat /proc/$({pids} | head -n 1)/status").splitlines()
+    status = {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
+    return int(status["Uid"][0]), int(status["CapBnd"][0], 16), status["Seccomp"][0]
+
+
+def test_the_image_is_small_and_has_what_the_drivers_library_links(archives):
+    size = (archives / "exporter.tar").stat().st_size
+    print(f"\nimage: {size / 1e6:.1f} MB")
+    assert size < 40e6
+    with tarfile.open(archives / "exporter.tar") as image:
+        (layer,) = (each for each in image if each.isfile() and each.name.endswith(".tar"))
+        with tarfile.open(fileobj=image.extractfile(layer)) as files:
+            names = {name.rpartition("/")[2] for name in files.getnames()}
+    assert {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"} <= names
+
+
+def test_the_host_and_a_pods_gpu(guest, plane, held):
+    with release(plane, OPERATOR, "--set=env.TOPO_GPU_IGNORE_PROCESSES=kubelet") as address:
+        scrape = guest.scrape(address, lambda each: each.select("topo_gpu_allocation_info"))
+        shown = ("topo_numa_node_info", "topo_gpu_allocation_info", "topo_gpu_unavailable_reason")
+        print("", *(line for line in scrape.text.splitlines() if line.startswith(shown)), sep="\n")
+        assert credentials(guest) == (0, 0, "2")
+
+        nodes = {each.labels["numa_node"]: each.labels["cpulist"] for each in scrape.select("topo_numa_node_info")}
+        assert nodes == {"0": "0", "1": "1", "2": ""}
+        assert scrape.value("topo_cpu_accessible_pus") == 2
+        assert not scrape.select("topo_cpu_quota_pus"), "that is the pod's own limit"
+
+        (allocation,) = scrape.select("topo_gpu_allocation_info")
+        owner = {"uuid": held, "workload_namespace": "ml", "workload": "trainer", "workload_container": "main"}
+        assert owner.items() <= allocation.labels.items()
+        assert reasons(scrape) == {FIRST: set(), SECOND: set(), held: {"allocated"}}
+
+        (container,) = plane.get("pods")["items"][0]["status"]["containerStatuses"]
+        inside = f"runc --root=/run/containerd/runc/k8s.io exec {container['containerID'].rpartition('/')[2]}"
+        assert {guest.sh(f"{inside} topo-exporter pick --gpus=1 --sample.timeout=1m").strip(), held} == set(GPUS)
+
+        # Only in the node's PID namespace can it tell these two by name.
+        for slot, unit in enumerate(["kubelet", "containerd"]):
+            guest.use_gpu(slot, guest.sh(f"systemctl show --value -p MainPID {unit}").strip(), 1 << 20)
+        scrape = guest.scrape(address, lambda each: each.value("topo_gpu_processes", uuid=SECOND))
+        assert scrape.value("topo_gpu_processes", uuid=FIRST) == 0
+        assert [scrape.value("topo_gpu_numa_node", uuid=uuid) for uuid in GPUS] == [0, 1]
+
+
+def test_non_root_behind_tls_and_a_password(guest, plane, tmp_path):
+    config = {
+        "tls_server_config": {"cert_file": "tls.crt", "key_file": "tls.key"},
+        "basic_auth_users": {"prometheus": bcrypt.hashpw(b"secret", bcrypt.gensalt(4)).decode()},
+    }
+    write(tmp_path, {"web-config.yml": json.dumps(config), **guest.make_certificate("topo-exporter")})
+    plane.kubectl("create", "secret", "generic", "web", f"--from-file={tmp_path}")
+
+    values = "--set=podAttribution.enabled=false,webConfig.secretName=web,webConfig.tls=true"
+    with release(plane, OPERATOR, values) as address:
+        url, trust = "https://topo-exporter", f"--cacert tls.crt --connect-to ::{address}"
+        scrape = guest.scrape(url, curl=f"{trust} --user prometheus:secret")
+        assert not scrape.select("topo_gpu_allocation_info")
+        assert guest.sh(f"curl -sS -o /dev/null -w %{{http_code}} {trust} {url}/metrics") == "401"
+        assert credentials(guest) == (65534, 0, "2")
+
+
+def test_gke_values_pick_up_a_driver_that_is_installed_later(guest, plane, held):
+    plane.kubectl("label", "node", node.NODE, "cloud.google.com/gke-accelerator=nvidia-h100-80gb")
+    with release(plane, f"--values={HELM}/values-gke.yaml", "--set=env.STANDIN_NVML=/host/driver/lib64") as address:
+        no_driver = f"curl -fsS {address}/metrics | grep -Fx 'topo_nvml_status{{status=\"no_driver\"}} 1'"
+        wait_for(lambda: guest.succeeds(no_driver), "no_driver")
+        guest.sh(f"cp -r {DRIVER} /home/kubernetes/bin/nvidia/lib64")
+        scrape = guest.scrape(address, lambda each: each.select("topo_gpu_allocation_info"))
+        assert scrape.value("topo_gpu_allocation_info", uuid=held, workload="trainer") == 1

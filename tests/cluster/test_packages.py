@@ -1,0 +1,150 @@
+"""What deploy/dist.sh builds: in a clean root, and as a service under real systemd."""
+
+import re
+import shutil
+import tarfile
+
+import pytest
+from debian_guest import DRIVER, GPUS, boot, make_root, reasons
+
+from harness import BINARY, REPO, run, server, tool
+from machine import write
+from namespace import loopback_only
+
+FIRST, SECOND = GPUS
+DOCS = REPO / "docs/install.md"
+URL = "http://127.0.0.1:10074"
+DROP_IN = "/etc/systemd/system/topo-exporter.service.d"
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run(REPO / "deploy/dist.sh", BINARY, folder)
+    print("", *(f"{file.name}: {file.stat().st_size / 1e6:.1f} MB" for file in folder.iterdir()), sep="\n")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def deb(dist):
+    (found,) = dist.glob("*.deb")
+    return found
+
+
+@pytest.fixture(scope="module")
+def guest(tmp_path_factory, standin, dist):
+    """Has installed the package, and has the stand-in where a driver would be."""
+    root = make_root(tmp_path_factory.mktemp("host"), standin)
+    shutil.copytree(dist, root / "root/dist")
+    shutil.copy(standin, root / "usr/lib/x86_64-linux-gnu")
+    write(root, {f"{DROP_IN[1:]}/standin.conf": f"[Service]\nEnvironment=STANDIN_NVML={DRIVER}"})
+    with loopback_only() as inside, boot(root, inside) as guest:
+        # Like the GPUs' device files, FUSE's is open to all but closed by any device policy.
+        guest.sh(f"modprobe fuse && ln -s /dev/fuse {DRIVER}/nvidiactl && dpkg -i dist/*.deb")
+        yield guest
+
+
+def open_files(guest):
+    pids = "$(cat /sys/fs/cgroup/system.slice/topo-exporter.service/cgroup.procs)"
+    return guest.sh(f"for pid in {pids}; do ls -l /proc/$pid/fd; done").split()
+
+
+def follow_the_docs(guest, first_words):
+    (commands,) = re.findall(f"```sh\n({first_words} .*?)```", DOCS.read_text(), re.DOTALL)
+    guest.sh("sh -e", stdin=commands.replace("sudo ", ""))
+
+
+def test_the_deb_runs_in_a_clean_root(deb, tmp_path):
+    root = tmp_path / "root"
+    run("cp", "-a", tool("debian", "base"), root)
+    shutil.copy(deb, root)
+    run("chroot", root, "dpkg", "-i", deb.name)
+    start = 'mount --rbind /proc "$0/proc" && mount --rbind /sys "$0/sys" && mount --rbind /dev "$0/dev" && '
+    start += 'exec chroot "$0" topo-exporter --web.listen-address=127.0.0.1:0'
+    with server(["unshare", "--mount", "sh", "-c", start, root], r"address=(127\.0\.0\.1:\d+)\s") as running:
+        assert running.scrape().value("topo_cpu_pus") == int(run("getconf", "_NPROCESSORS_ONLN"))
+
+
+def test_the_tarball_holds_what_the_deb_does(dist, deb, tmp_path):
+    (tarball,) = dist.glob("*.tar.gz")
+    with tarfile.open(tarball) as archive:
+        files = {each.name.partition("/")[2] for each in archive if each.isfile()}
+    run("dpkg-deb", "--extract", deb, tmp_path)
+    assert files == {str(each.relative_to(tmp_path)) for each in tmp_path.rglob("*") if each.is_file()}
+    assert ".TH topo-exporter 1" in run("zcat", tmp_path / "usr/share/man/man1/topo-exporter.1.gz")
+    completions = tmp_path / "usr/share/bash-completion/completions/topo-exporter"
+    assert run("bash", "-c", f"source {completions} && complete -p topo-exporter")
+
+
+def test_the_docs_state_the_oldest_glibc(deb):
+    (oldest,) = re.findall(r"libc6 \(>= ([\d.]+)\)", run("dpkg-deb", "--field", deb, "Depends"))
+    assert f"glibc {oldest} or newer" in DOCS.read_text()
+
+
+def test_a_binary_that_needs_more_than_glibc_is_refused(tmp_path):
+    with pytest.raises(RuntimeError, match=r"needs libtinfo.*static-hwloc"):
+        run(REPO / "deploy/dist.sh", "/bin/bash", tmp_path)
+
+
+def test_the_service_starts_on_install_and_opens_device_files(guest):
+    scrape = guest.scrape(URL)
+    assert reasons(scrape) == {FIRST: set(), SECOND: set()}
+    assert len(scrape.select("topo_numa_node_info")) == 3
+    assert [each.labels for each in scrape.select("topo_source_up") if not each.value] == []
+    assert "/dev/fuse" in open_files(guest)
+    assert guest.sh("systemctl is-enabled topo-exporter") == "enabled\n"
+    assert guest.sh("stat -c '%U %a' /run/lock/topo-exporter") == "root 1777\n"
+    print("\n" + guest.sh("systemd-analyze security --threshold=25 topo-exporter").splitlines()[-1])
+
+
+def test_a_device_policy_would_hide_the_device_files(guest):
+    restart = "systemctl daemon-reload && systemctl restart topo-exporter"
+    guest.sh(f"cat >{DROP_IN}/policy.conf && {restart}", stdin="[Service]\nDevicePolicy=closed\n")
+    try:
+        guest.scrape(URL)
+        assert "/dev/fuse" not in open_files(guest)
+    finally:
+        guest.sh(f"rm {DROP_IN}/policy.conf && {restart}")
+
+
+def test_the_service_sees_other_users_processes_and_claims(guest):
+    guest.sh("echo TOPO_OWNERS=users >>/etc/default/topo-exporter && systemctl restart topo-exporter")
+    guest.sh("useradd trainer && useradd claimer && systemd-run --unit=train --uid=trainer sleep inf")
+    guest.use_gpu(0, guest.sh("systemctl show --value -p MainPID train").strip(), 40 << 30)
+    claim = "topo-exporter run --gpus=1 -- sleep inf"
+    guest.sh(f"systemd-run --unit=claim --uid=claimer --setenv=STANDIN_NVML={DRIVER} -p UMask=077 {claim}")
+
+    scrape = guest.scrape(URL, lambda each: reasons(each)[SECOND])
+    assert reasons(scrape) == {FIRST: {"memory", "processes"}, SECOND: {"claimed"}}
+    assert scrape.value("topo_gpu_owner_memory_bytes", uuid=FIRST, user="trainer") == 40 << 30
+
+    guest.sh("systemctl kill --signal=KILL claim")
+    assert guest.scrape(URL, lambda each: not reasons(each)[SECOND]).value("topo_gpu_available", uuid=SECOND) == 1
+
+
+def test_a_static_account_lets_the_service_read_a_private_web_config(guest):
+    guest.make_certificate("localhost")
+    guest.sh(
+        "umask 077 && mkdir /etc/topo-exporter && cp tls.* /etc/topo-exporter && cat >/etc/topo-exporter/web-config.yml"
+        " && sed -i '/TOPO_WEB_CONFIG_FILE/s/^#//' /etc/default/topo-exporter",
+        stdin="tls_server_config: {cert_file: tls.crt, key_file: tls.key}",
+    )
+    follow_the_docs(guest, "sudo systemctl stop")
+    assert guest.scrape("https://localhost:10074", curl="--cacert tls.crt").value("topo_gpus") == 2
+
+
+def test_an_upgrade_keeps_settings_and_a_purge_leaves_nothing(guest):
+    main_pid = "systemctl show --value -p MainPID topo-exporter"
+    before = guest.sh(main_pid)
+    guest.sh("echo '# mine' >>/etc/default/topo-exporter && dpkg -i dist/*.deb")
+    assert guest.sh(main_pid) not in (before, "0\n")
+    assert "# mine" in guest.sh("cat /etc/default/topo-exporter")
+    guest.sh("dpkg --purge topo-exporter")
+    assert guest.sh(main_pid) == "0\n"
+    assert guest.sh("find /etc/default /etc/systemd /usr -name topo-exporter -o -name topo-exporter.service") == ""
+
+
+def test_the_tarball_installs_as_the_docs_say(guest):
+    guest.sh("dpkg --purge topo-exporter")
+    follow_the_docs(guest, "sudo tar")
+    assert guest.scrape(URL).value("topo_gpus") == 2
