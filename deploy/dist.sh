@@ -13,8 +13,8 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 if [ -z "$binary" ]; then
-    cargo install --path "$repo" --locked --features static-hwloc --root "$work/cargo"
-    binary=$work/cargo/bin/topo-exporter
+    cargo build --manifest-path "$repo/Cargo.toml" --target-dir "$repo/target" --release --locked --features static-hwloc
+    binary=$repo/target/release/topo-exporter
 fi
 binary=$(realpath "$binary")
 
