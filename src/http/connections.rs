@@ -40,6 +40,7 @@ impl Activity {
 pub struct Connections {
     open: Vec<(JoinHandle<()>, watch::Receiver<Phase>)>,
     limit: usize,
+    admitted: usize,
 }
 
 impl Connections {
@@ -47,6 +48,7 @@ impl Connections {
         let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
         Self {
             open: Vec::new(),
+            admitted: 0,
             limit: descriptors.saturating_sub(RESERVED_DESCRIPTORS).clamp(2, MAX_CONNECTIONS) as usize,
         }
     }
@@ -54,7 +56,7 @@ impl Connections {
     pub async fn admit<F: Future<Output = ()> + Send + 'static>(&mut self, serve: impl FnOnce(Activity) -> F) {
         loop {
             self.open.retain(|(task, _)| !task.is_finished());
-            if self.open.len() < self.limit || self.close_longest_waiting().await {
+            if self.open.len() < self.limit || self.close_longest_waiting() {
                 break;
             }
             // All are waiting for the sample, which has a deadline.
@@ -69,16 +71,20 @@ impl Connections {
             }
         });
         self.open.push((task, phase));
+        // A burst is taken in parts: large enough to drain it soon, and small enough for each newcomer to be heard.
+        self.admitted += 1;
+        if self.admitted.is_multiple_of(self.limit.div_ceil(8)) {
+            tokio::task::yield_now().await;
+        }
     }
 
-    pub async fn close_longest_waiting(&mut self) -> bool {
+    /// Its descriptor is closed at the next yield.
+    pub fn close_longest_waiting(&mut self) -> bool {
         let since = |phase: Phase| if let Phase::Waiting { since, .. } = phase { Some(since) } else { None };
         let waiting =
             self.open.iter().enumerate().filter_map(|(position, (_, phase))| Some((since(*phase.borrow())?, position)));
         let Some((_, position)) = waiting.min() else { return false };
-        let (task, _) = self.open.swap_remove(position);
-        task.abort();
-        let _ = task.await;
+        self.open.swap_remove(position).0.abort();
         true
     }
 }

@@ -54,7 +54,8 @@ fn bind(address: SocketAddr, dual_stack: bool) -> io::Result<TcpListener> {
     }
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
-    // Accepted sockets inherit this.
+    // Accepted sockets inherit these. The kernel would otherwise buffer megabytes for a client that does not read.
+    socket.set_send_buffer_size(64 * 1024)?;
     socket.set_tcp_nodelay(true)?;
     socket.bind(&address.into())?;
     socket.listen(1024)?;

@@ -1,14 +1,19 @@
 //! What each route answers.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use axum::{
     Router,
+    body::Bytes,
     extract::{Query, State},
     http::{HeaderMap, StatusCode, Uri, header},
     response::{Html, IntoResponse, Response},
     routing::get,
 };
+use tokio::sync::Mutex;
 use tower_http::{CompressionLevel, compression::CompressionLayer};
 
 use crate::{
@@ -24,6 +29,8 @@ pub const PROBES: [&str; 2] = ["/-/healthy", "/-/ready"];
 struct App {
     sampler: Sampler,
     host: String,
+    /// The last exposition, for the scrapes that share its snapshot.
+    rendered: Mutex<(Weak<Snapshot>, Bytes)>,
 }
 
 type Reply = Result<Response, Response>;
@@ -41,7 +48,7 @@ pub fn router(sampler: Sampler, host: String) -> Router {
             error(uri.path(), StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD are served")
         })
         .layer(CompressionLayer::new().quality(CompressionLevel::Fastest))
-        .with_state(Arc::new(App { sampler, host }))
+        .with_state(Arc::new(App { sampler, host, rendered: Mutex::default() }))
 }
 
 /// JSON under `/api`, and plain text elsewhere.
@@ -95,7 +102,11 @@ impl App {
 
 async fn scrape(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> Reply {
     let snapshot = app.snapshot(&uri, &headers).await?;
-    Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::render(&snapshot)).into_response())
+    let mut rendered = app.rendered.lock().await;
+    if rendered.0.as_ptr() != Arc::as_ptr(&snapshot) {
+        *rendered = (Arc::downgrade(&snapshot), metrics::render(&snapshot).into());
+    }
+    Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], rendered.1.clone()).into_response())
 }
 
 async fn draw(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> Reply {

@@ -4,7 +4,10 @@ use std::{
     convert::Infallible,
     future::poll_fn,
     net::IpAddr,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     task::{Context, Poll},
     time::Duration,
 };
@@ -53,16 +56,13 @@ pub async fn serve(mut listeners: Vec<TcpListener>, gate: Option<Gate>, sampler:
             Ok((stream, peer)) => {
                 failing = false;
                 connections.admit(|activity| connection(service.clone(), stream, peer.ip(), activity)).await;
-                // The new connection reads its request before a burst of others can push it out.
-                tokio::task::yield_now().await;
             }
             Err(error) => {
                 if !std::mem::replace(&mut failing, true) {
                     tracing::warn!(cause = %error, "cannot accept connections");
                 }
-                if !connections.close_longest_waiting().await {
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
-                }
+                connections.close_longest_waiting();
+                tokio::time::sleep(ACCEPT_PAUSE).await;
             }
         }
     }
@@ -95,8 +95,14 @@ async fn requests(
     client: &Client,
     activity: &Activity,
 ) {
-    let handler =
-        service_fn(|request| async { Ok::<_, Infallible>(respond(service, request, client, activity).await) });
+    let is_reused = AtomicBool::new(false);
+    let handler = service_fn(|request| async {
+        // A client that sends many requests at once takes turns with the others.
+        if is_reused.swap(true, Ordering::Relaxed) {
+            tokio::task::yield_now().await;
+        }
+        Ok::<_, Infallible>(respond(service, request, client, activity).await)
+    });
     let mut http = http1::Builder::new();
     let _ = http.max_buf_size(MAX_HEADER_BYTES).half_close(true).serve_connection(TokioIo::new(stream), handler).await;
 }

@@ -50,6 +50,7 @@ def stalled_clients(machine: Machine) -> None:
         "idle": b"",
         "mid-header": b"GET /metrics HTTP/1.1\r\nX: " + b"x" * 15_000,
         "not reading": b"GET /metrics HTTP/1.1\r\n\r\n" * 100,
+        "not reading, gzip": b"GET /metrics HTTP/1.1\r\nAccept-Encoding: gzip\r\n\r\n" * 100,
     }
     for kind, request in requests.items():
         with machine.serve() as server, ExitStack() as connections:
