@@ -51,6 +51,7 @@ fn is_named(card: &Card, name: &CardName) -> bool {
 fn may_match(name: &DeviceName, cards: &[Card]) -> Vec<Target> {
     let may_be = |card: &Card| match name {
         DeviceName::Card(CardName::Uuid(_)) => card.identity.uuid.is_none(),
+        DeviceName::Card(CardName::Index(_)) => card.mask_index.is_none(),
         DeviceName::Card(_) => false,
         DeviceName::Slice(_) => true,
         DeviceName::Instance { card: parent, .. } => card.identity.uuid.is_none() || is_named(card, parent),
@@ -79,7 +80,13 @@ impl Shown {
 fn cuda_list(entries: &[DeviceName], cards: &[Card]) -> Vec<Target> {
     let (mut named, mut unsure) = (Vec::new(), Vec::new());
     for entry in entries {
-        match resolve(entry, cards) {
+        let target = match entry {
+            DeviceName::Card(CardName::Index(index)) => {
+                cards.iter().position(|card| card.cuda_index == Some(*index)).map(|n| (n, None))
+            }
+            entry => resolve(entry, cards),
+        };
+        match target {
             Some(target) if named.contains(&target) => return Vec::new(),
             Some(target) => named.push(target),
             None => match may_match(entry, cards) {

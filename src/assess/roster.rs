@@ -26,6 +26,7 @@ pub enum Presence {
     Read(Arc<Readings>),
     Silent(Duration),
     Unreadable,
+    NeedsReset,
     Lost,
     Vfio,
     OtherDriver,
@@ -39,6 +40,8 @@ pub struct Card {
     pub index: Option<u32>,
     /// The index that masks go by. Without a driver it is the place on the bus, which is how NVML numbers.
     pub mask_index: Option<u32>,
+    /// The same, but CUDA does not count the cards that NVML lists and withholds.
+    pub cuda_index: Option<u32>,
     pub locality: Locality,
     pub presence: Presence,
 }
@@ -99,7 +102,7 @@ impl Roster {
                 history.push(known.clone());
             }
             let Known { identity, index, locality, .. } = known;
-            cards.push(Card { identity, index, mask_index: index, locality, presence });
+            cards.push(Card { identity, index, mask_index: index, cuda_index: None, locality, presence });
         }
         cards.sort_by_key(|card| (card.index.is_none(), card.index, card.identity.address));
         if sample.driver.status != NvmlStatus::Ok && cards.iter().all(|card| card.index.is_none()) {
@@ -108,6 +111,12 @@ impl Roster {
                 .filter(|card| !card.has_other_driver())
                 .zip(0..)
                 .for_each(|(card, n)| card.mask_index = Some(n));
+        }
+        let withheld =
+            (0..).zip(&sample.driver.slots).filter(|(_, slot)| slot.identity.is_none() && is_withheld(&slot.answer));
+        for card in &mut cards {
+            card.cuda_index =
+                card.mask_index.map(|index| index - withheld.clone().filter(|(slot, _)| *slot < index).count() as u32);
         }
         let unidentified = unplaced.iter().filter(|slot| !is_withheld(&sample.driver.slots[**slot].answer)).count();
         Self { cards, unidentified, history: History(history) }
@@ -234,6 +243,7 @@ fn presence(sample: &Sample, card: &Candidate, may_be_unplaced: bool) -> Option<
         (_, Some(Binding::OtherDriver)) => Presence::OtherDriver,
         (Some(Answer::Refused(Gap::Lost | Gap::Unknown)), _) => Presence::Lost,
         _ if dead => Presence::Lost,
+        (Some(Answer::Refused(Gap::NeedsReset)), _) => Presence::NeedsReset,
         (Some(Answer::Silent(time)), _) => Presence::Silent(*time),
         (Some(answer), _) if !is_withheld(answer) => Presence::Unreadable,
         _ if sample.driver.status != NvmlStatus::Ok => Presence::Unasked,

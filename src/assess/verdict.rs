@@ -86,6 +86,7 @@ impl Judge<'_> {
             Presence::Read(_) => (None, None),
             Presence::Vfio => (Some(Reason::Passthrough), None),
             Presence::OtherDriver => (Some(Reason::OtherDriver), None),
+            Presence::NeedsReset => (Some(Reason::ResetRequired), None),
             Presence::Lost => (Some(Reason::Lost), driver),
             Presence::Silent(time) if time >= self.policy.hang_after => (None, driver.or(Some(Reason::Hung))),
             Presence::Silent(_) | Presence::Unreadable | Presence::Unasked => {

@@ -26,8 +26,10 @@ pub fn settings(flags: Common, serving: bool) -> anyhow::Result<Settings> {
         }
     }
     // SAFETY: as this function's contract says, there is no other thread.
-    unsafe { hwloc::prepare_environment(&root) };
-    let described = flags.xml.as_deref().map(xml::load).transpose().context("--topology.xml")?;
+    let described = unsafe {
+        hwloc::prepare_environment(&root);
+        flags.xml.as_deref().map(|file| xml::load(file)).transpose().context("--topology.xml")?
+    };
     let owner = |owner: Owner| flags.owners.contains(&owner);
     Ok(Settings {
         policy: policy(&flags)?,

@@ -17,6 +17,9 @@ impl ParseError {
     }
 }
 
+/// With its `GPU-` or `MIG-`.
+pub const UUID_LENGTH: usize = 40;
+
 /// The kernel's id of a NUMA node. Ids may be sparse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct NodeId(pub u32);
@@ -131,6 +134,11 @@ impl DeviceName {
     pub fn from_device_id(id: &str) -> Option<Self> {
         let id = id.trim();
         let id = id.split_once("::").or_else(|| id.split_once("/vgpu")).map_or(id, |(device, _share)| device);
+        // Some sharing plugins append `-<n>` to the UUID.
+        let id = id
+            .split_at_checked(UUID_LENGTH)
+            .filter(|(_, share)| share.starts_with('-') && !share.contains('/'))
+            .map_or(id, |(uuid, _)| uuid);
         let Some(rest) = id.strip_prefix("nvidia") else {
             return Self::from_uuid(id).or_else(|| Some(Self::Card(CardName::Address(id.parse().ok()?))));
         };

@@ -23,6 +23,8 @@ pub enum Gap {
     Denied,
     #[error("the GPU is lost")]
     Lost,
+    #[error("the GPU needs a reset")]
+    NeedsReset,
     #[error("the driver gave an unknown error")]
     Unknown,
     #[error("no answer in time")]

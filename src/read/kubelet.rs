@@ -5,7 +5,7 @@ use std::path::Path;
 use tonic::{client::Grpc, transport::Endpoint};
 
 use super::files;
-use crate::model::{Allocation, CardName, DeviceName, Reading, Scheduler, Workload};
+use crate::model::{Allocation, CardName, DeviceName, Reading, Scheduler, UUID_LENGTH, Workload};
 
 const MAX_REPLY_BYTES: usize = 16 << 20;
 const DRA_DRIVER: &str = "gpu.nvidia.com";
@@ -108,7 +108,7 @@ fn claimed_device(resource: &api::ClaimResource) -> Option<Option<DeviceName>> {
         return None;
     }
     // `gpu-0` would pass for the start of a UUID.
-    let whole_uuid = |name: &&str| name.len() >= "GPU-".len() + 36;
+    let whole_uuid = |name: &&str| name.len() >= UUID_LENGTH;
     let by_uuid =
         cdi_names.into_iter().chain([resource.device.as_str()]).filter(whole_uuid).find_map(DeviceName::from_uuid);
     // NVIDIA's driver says `gpu-<n>`, where n is the minor in its present releases and was the index before.

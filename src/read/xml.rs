@@ -12,6 +12,13 @@ use hwlocality::{
     },
     topology::builder::TypeFilter,
 };
+use nix::{
+    sys::{
+        prctl,
+        wait::{WaitStatus, waitpid},
+    },
+    unistd::{ForkResult, fork},
+};
 
 use super::{files, hwloc};
 use crate::model::{Binding, Bus, CpuSet, DeviceKind, Gap, Limits, Node, NodeId, PciAddress, PciDevice, Ram, Sample};
@@ -19,8 +26,15 @@ use crate::model::{Binding, Bus, CpuSet, DeviceKind, Gap, Limits, Node, NodeId, 
 const MAX_BYTES: u64 = 64 << 20;
 
 /// A sample whose host and bus readings are those of the file.
-pub fn load(path: &Path) -> anyhow::Result<Sample> {
+///
+/// # Safety
+/// No other thread may exist.
+pub unsafe fn load(path: &Path) -> anyhow::Result<Sample> {
     let text = files::required(path, files::text_up_to(path, MAX_BYTES))?;
+    // SAFETY: the caller has no other thread, so the child may do anything.
+    if unsafe { crashes(|| drop(parse(&text))) }? {
+        bail!("{}: hwloc crashes on it: an object lacks an attribute or contradicts another", path.display());
+    }
     let topology = parse(&text).with_context(|| path.display().to_string())?;
     let nodes = nodes(&topology);
     let total_bytes = nodes.iter().map(|node| node.ram.total_bytes.clone()).sum();
@@ -39,6 +53,20 @@ pub fn load(path: &Path) -> anyhow::Result<Sample> {
         bus: Ok(bus(&topology)),
         ..Sample::pending()
     })
+}
+
+/// hwloc trusts its XML, so a child process tries it first.
+unsafe fn crashes(attempt: impl FnOnce()) -> nix::Result<bool> {
+    // SAFETY: as for `load`.
+    match unsafe { fork() }? {
+        ForkResult::Parent { child } => Ok(matches!(waitpid(child, None), Ok(WaitStatus::Signaled(..)))),
+        ForkResult::Child => {
+            let _ = (prctl::set_dumpable(false), nix::unistd::close(2));
+            attempt();
+            // SAFETY: always sound.
+            unsafe { libc::_exit(0) }
+        }
+    }
 }
 
 fn parse(text: &str) -> anyhow::Result<Topology> {

@@ -8,7 +8,11 @@ pub fn problems(snapshot: &Snapshot) -> Vec<String> {
     let is_problem = |gpu: &&Gpu| match gpu.verdict.state() {
         State::Faulty => true,
         State::Unknown => gpu.verdict.reasons.iter().any(|reason| *reason != Reason::Unsupported),
-        State::Disabled | State::Busy | State::Available => false,
+        // An allocation or a claim can be seen without the driver, and must not hide its failure.
+        State::Busy => [Reason::NoDriver, Reason::DriverMismatch, Reason::Denied, Reason::DriverHung]
+            .into_iter()
+            .any(|reason| gpu.verdict.has(reason)),
+        State::Disabled | State::Available => false,
     };
     let mut problems: Vec<String> = snapshot
         .gpus

@@ -15,8 +15,7 @@ pub fn render(snapshot: &Snapshot, links: bool, colour: bool) -> String {
             format!("Node {}: {}{}", node.id, text::node_cpus(snapshot, node), or_empty(ram))
         }));
         lines.extend(gpus.into_iter().flat_map(|gpu| gpu_lines(gpu, width, colour)));
-        let here = snapshot.accelerators.iter().filter(|card| card.locality.node == node.map(|node| node.id));
-        lines.extend(here.map(|card| format!("    {} {} accelerator", card.address, card.vendor)));
+        lines.extend(text::accelerators(snapshot, &node).iter().map(|card| format!("    {card}")));
     }
     if links && !snapshot.gpus.is_empty() {
         let matrix = text::link_matrix(snapshot);

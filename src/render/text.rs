@@ -76,7 +76,14 @@ pub fn by_node(snapshot: &Snapshot) -> Vec<(Option<&Node>, Vec<&Gpu>)> {
     let groups = nodes.iter().map(Some).chain([None]).map(|node| {
         (node, snapshot.gpus.iter().filter(|gpu| node_of(gpu) == node.map(|node| node.id)).collect::<Vec<_>>())
     });
-    groups.filter(|(node, gpus)| !gpus.is_empty() || node.is_some_and(|node| !node.is_empty())).collect()
+    let has_devices =
+        |node: Option<&Node>, gpus: &[&Gpu]| !gpus.is_empty() || !accelerators(snapshot, &node).is_empty();
+    groups.filter(|(node, gpus)| has_devices(*node, gpus) || node.is_some_and(|node| !node.is_empty())).collect()
+}
+
+pub fn accelerators(snapshot: &Snapshot, node: &Option<&Node>) -> Vec<String> {
+    let here = snapshot.accelerators.iter().filter(|card| card.locality.node == node.map(|node| node.id));
+    here.map(|card| format!("{} {} accelerator", card.address, card.vendor)).collect()
 }
 
 pub fn model(gpu: &Gpu) -> &str {

@@ -19,7 +19,7 @@ use tokio::{
 use self::sources::Sources;
 use crate::{
     assess::{History, assess},
-    model::{Answer, Gap, NvmlStatus, Policy, Reason, Sample, Snapshot, State},
+    model::{Answer, Gap, Policy, Reason, Sample, Snapshot, State},
     read::nvml::Supervisor,
 };
 
@@ -210,7 +210,10 @@ async fn tend_session(
             || gpu.verdict.has(Reason::DriverHung)
             || mig.is_some_and(|mig| mig.change_pending)
     });
-    if mode == SessionMode::PerScrape || (mode == SessionMode::Auto && awaits_repair) {
+    // Where the start leaves too little time to read a card, only the next sample of the same session can.
+    let is_late = |answer: &Answer| matches!(answer, Answer::Silent(time) if *time < now.policy.hang_after);
+    let has_served = !now.sample.driver.slots.iter().any(|slot| is_late(&slot.answer));
+    if (mode != SessionMode::Hold && awaits_repair) || (mode == SessionMode::PerScrape && has_served) {
         return nvml.let_go(deadline).await;
     }
     let bindings = |snapshot: &Snapshot| snapshot.sample.bus.as_ref().ok().map(|bus| bus.gpus.clone());
@@ -219,11 +222,11 @@ async fn tend_session(
     }
     let is_broken = |answer: &Answer| match answer {
         Answer::Read(readings) => matches!(readings.usage.memory, Err(Gap::Unknown)),
-        Answer::Refused(gap) => matches!(gap, Gap::Lost | Gap::Unknown),
+        Answer::Refused(gap) => !matches!(gap, Gap::Denied | Gap::Unsupported),
         Answer::Silent(time) => *time >= now.policy.hang_after,
     };
     let broken = now.sample.driver.slots.iter().any(|slot| is_broken(&slot.answer));
-    if now.sample.driver.status == NvmlStatus::Ok && (awaits_repair || broken) {
+    if broken || now.gpus.iter().any(|gpu| gpu.verdict.has(Reason::Lost)) {
         nvml.renew_soon();
     }
 }

@@ -177,7 +177,7 @@ impl<'a> Sources<'a> {
             nvml: settings
                 .library
                 .as_ref()
-                .map(|library| Supervisor::new(options(library), settings.policy.hang_after)),
+                .map(|library| Supervisor::new(options(library), settings.policy.hang_after, settings.timeout)),
             claims: queue.reader(settings.claims_dir.clone()),
             slurm: settings.slurm_job_dir.clone().map(|folder| queue.reader([folder, settings.root.clone()])),
             users: settings.users.then(|| queue.reader(UserReader::new(&settings.root))),

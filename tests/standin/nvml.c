@@ -32,8 +32,9 @@ int nvmlInit_v2(void) {
 }
 
 int nvmlShutdown(void) {
+    int code = fault(DRIVER, "shutdown");
     close(control);
-    return OK;
+    return code;
 }
 
 int nvmlSystemGetDriverVersion(char *out, unsigned size) { return string(DRIVER, "version", out, size); }

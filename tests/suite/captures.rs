@@ -131,3 +131,21 @@ fn accelerators_are_found_and_management_displays_are_not() {
         assert_eq!(accelerators(name), [""; 0], "{name}");
     }
 }
+
+#[test]
+#[ignore = "needs the captures"]
+fn an_export_that_lacks_an_attribute_loads_or_is_refused() {
+    let machine = Machine::new(0);
+    let text = fs::read_to_string(folder().join("power8-p100.xml")).unwrap();
+    let mut crashes = 0;
+    for (start, _) in text.match_indices(" complete_").take(24) {
+        let end = start + text[start..].match_indices('"').nth(1).unwrap().0 + 1;
+        machine.write("edited.xml", [&text[..start], &text[end..]].concat());
+        let output = machine.run(&format!("metrics --topology.xml={}", machine.path("root/edited.xml").display()));
+        crashes += usize::from(output.stderr.contains("hwloc crashes"));
+        if output.code != Some(0) {
+            output.assert_refused(2, "edited.xml");
+        }
+    }
+    println!("hwloc crashed on {crashes} of the files");
+}

@@ -151,3 +151,12 @@ fn whereami_gives_both_numbers_of_each_gpu_and_flags_a_distant_one() {
         assert_eq!(place["gpus"][0], first);
     }
 }
+
+#[test]
+fn a_claim_does_not_hide_a_hung_driver_from_check() {
+    let machine = Machine::new(2);
+    machine.run(&format!("pick --gpus=2 --claim-for={}", std::process::id())).success();
+    (0..2).for_each(|gpu| machine.gpu(gpu, "fault.memory=forever"));
+    let output = machine.run("check --nvml.hang-after=1s");
+    assert!(output.code == Some(1) && output.stdout.contains("busy (claimed, driver_hung)"), "{output:?}");
+}

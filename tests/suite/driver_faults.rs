@@ -104,3 +104,15 @@ fn when_all_of_several_cards_hang_it_is_the_driver() {
     (0..2).for_each(|gpu| machine.gpu(gpu, "fault.memory="));
     assert_eq!(server.until(["available"; 2]).status(), "ok");
 }
+
+#[test]
+fn a_start_that_fails_slowly_gives_its_cause() {
+    let machine = Machine::new(1);
+    machine.driver("fault.init=hang");
+    let server = machine.serve("--sample.timeout=300ms");
+    assert_eq!(server.scrape().status(), "starting");
+    machine.driver("fault.init=error:18");
+    eventually("the failure", || server.workers().is_empty());
+    machine.driver("fault.init=hang");
+    assert_eq!(server.scrape().status(), "driver_mismatch");
+}

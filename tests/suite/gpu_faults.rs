@@ -212,3 +212,11 @@ fn xids_are_counted_and_a_fatal_one_holds_only_without_a_recovery_action() {
     let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
     assert!((now - 60.0..now).contains(&later.of(2, "gpu_xid_last_timestamp_seconds xid=48").unwrap()));
 }
+
+#[test]
+fn the_first_card_crashing_a_slow_driver_does_not_starve_the_rest() {
+    let machine = Machine::new(3);
+    machine.driver("fault.init=delay:600");
+    machine.gpu(0, "fault.handle=crash");
+    machine.serve("--sample.timeout=500ms").until([UNREADABLE, OK, OK]);
+}

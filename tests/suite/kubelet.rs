@@ -98,7 +98,7 @@ fn every_form_of_device_id_is_tied_to_its_card_or_slice() {
         pod("shared-a", devices("nvidia.com/gpu.shared", &[&shared(0), &shared(1)])),
         pod("shared-b", devices("nvidia.com/gpu.shared", &[&shared(2)])),
         pod("gke", devices("nvidia.com/gpu", &["nvidia9", "nvidia3/vgpu1", "nvidia5/gi8/vgpu0"])),
-        pod("renamed", devices("nvidia.com/h100", &[&uuid(4)])),
+        pod("renamed", devices("nvidia.com/h100", &[&format!("{}-3", uuid(4))])),
         pod("slice", devices("nvidia.com/mig-1g.10gb", &[&format!("{}::3", mig_uuid(0))])),
         pod("no-gpu", [devices("rdma/hca", &["nvidia6"]), devices("nvidia.com/hostdev", &["7"])].concat()),
     ];
@@ -150,4 +150,15 @@ fn a_kubelet_that_is_absent_slow_refusing_or_oversized_costs_only_the_allocation
         let _kubelet = Kubelet::start(&machine, &[pods], Duration::from_secs(seconds), status);
         assert_unknown();
     }
+}
+
+#[test]
+fn a_kubelet_that_never_answers_leaks_no_connection() {
+    let machine = Machine::new(1);
+    let _mute = UnixListener::bind(machine.path("kubelet.sock")).unwrap();
+    let server = machine.serve("--owners=kubernetes --sample.timeout=200ms");
+    server.until([UNKNOWN]);
+    let before = open_files(server.pid()).len();
+    (0..10).for_each(|_| assert_ne!(server.scrape().verdict(0), OK));
+    eventually("the connections' end", || open_files(server.pid()).len() <= before + 1);
 }

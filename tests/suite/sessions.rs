@@ -104,3 +104,52 @@ fn workers_that_cannot_be_killed_do_not_multiply() {
     server.until(["available"; 3]);
     assert_eq!(server.workers().len(), 1);
 }
+
+#[test]
+fn letting_go_never_turns_a_slow_card_into_a_hung_one() {
+    let machine = Machine::new(3);
+    machine.gpu(0, "recovery=1");
+    machine.gpu(1, "fault.name=delay:1000");
+    let server = machine.serve(QUICK);
+    for _ in 0..4 {
+        server.until(["faulty reset_required", "unknown unreadable", "available"]);
+        eventually("the driver's release", || !server.holds_driver());
+    }
+    assert!(!server.log().contains("hung"), "{}", server.log());
+    machine.gpu(2, "fault.memory=forever");
+    machine.gpu(1, "fault.name=");
+    server.until(["faulty reset_required", "available", "faulty hung"]);
+    machine.gpu(0, "recovery=0");
+    machine.gpu(2, "fault.memory=");
+    server.until(["available"; 3]);
+}
+
+#[test]
+fn per_scrape_reads_a_card_even_when_start_and_read_together_are_too_slow() {
+    let machine = Machine::new(1);
+    machine.driver("fault.init=delay:700");
+    machine.gpu(0, "fault.memory=delay:400");
+    let server = machine.serve("--sample.timeout=1s --nvml.hang-after=2s --nvml.session=per-scrape");
+    server.until(["available"]);
+    assert!(!server.holds_driver());
+}
+
+#[test]
+fn workers_that_are_slow_to_shut_down_are_not_stuck() {
+    let machine = Machine::new(1);
+    machine.driver("fault.shutdown=delay:900");
+    let server = machine.serve("--nvml.session=per-scrape --sample.timeout=10s");
+    (0..5).for_each(|_| assert_eq!(server.scrape().status(), "ok"));
+}
+
+#[test]
+fn a_stuck_worker_does_not_blind_the_card_that_inherits_its_index() {
+    let machine = Machine::new(3);
+    let server = machine.serve(QUICK);
+    server.until(["available"; 3]);
+    let _stuck = Unkillable::seize(server.workers()[0]);
+    machine.gpu(1, "fault.memory=forever");
+    server.until(["available", "faulty hung", "available"]);
+    machine.list([0, 2]);
+    server.until(["available", "faulty lost", "available"]);
+}

@@ -14,6 +14,7 @@ fn each_piece_of_evidence_gives_its_reason_and_clears() {
         ("recovery=1", "faulty reset_required"),
         ("recovery=77", "faulty reset_required"),
         ("fault.temperature=error:16", "faulty reset_required"),
+        ("fault.*=error:16", "faulty reset_required"),
         ("remapped=0,1,1,0", "faulty memory_fault"),
         ("remapped=0,8,0,1", "faulty memory_fault"),
         ("remapped= retirement_pending=1", "faulty memory_fault"),

@@ -76,3 +76,13 @@ fn indices_on_mixed_models_get_a_warning() {
     assert!(warns("1") && !warns(&uuid(1)));
     assert!(machine.run("pick --format=index").stderr.contains("mixed models"));
 }
+
+#[test]
+fn cudas_indices_pass_over_withheld_cards_and_do_not_hide_a_dead_one() {
+    let machine = Machine::new(4);
+    [0, 1, 3].into_iter().for_each(|gpu| machine.gpu(gpu, "fault.handle=error:4"));
+    assert_eq!(visible(&machine, "", &[("CUDA_VISIBLE_DEVICES", "0")]).gpus(), [2]);
+    machine.list([2]);
+    machine.device_file(&address(3), "config", [0xff; 64]);
+    assert_eq!(visible(&machine, "--gpu.visible=0,1", &[]).verdicts(), ["", "", "available", "faulty lost"]);
+}

@@ -37,6 +37,7 @@ pub fn gap(error: &NvmlError) -> Gap {
     match error {
         NvmlError::GpuLost | NvmlError::UnexpectedVariant(sys::nvmlReturn_enum_NVML_ERROR_GPU_NOT_FOUND) => Gap::Lost,
         NvmlError::NoPermission | NvmlError::OperatingSystem => Gap::Denied,
+        NvmlError::ResetRequired => Gap::NeedsReset,
         NvmlError::Unknown => Gap::Unknown,
         error if calls::is_unsupported(error) => Gap::Unsupported,
         error => Gap::Failed(error.to_string()),
@@ -89,7 +90,7 @@ impl<'a> Pass<'a> {
         outcome.map_err(|error| {
             let gap = gap(&error);
             self.lost.set(self.lost.get() || gap == Gap::Lost);
-            self.reset_demanded.set(self.reset_demanded.get() || matches!(error, NvmlError::ResetRequired));
+            self.reset_demanded.set(self.reset_demanded.get() || gap == Gap::NeedsReset);
             self.session_ended.set(self.session_ended.get().or(session_status(&error)));
             gap
         })

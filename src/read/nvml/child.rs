@@ -21,7 +21,7 @@ use super::{
 };
 
 /// How long a worker gets to shut its session down before it is killed.
-const GRACE: Duration = Duration::from_secs(1);
+pub const GRACE: Duration = Duration::from_secs(1);
 
 pub struct Worker {
     process: Child,

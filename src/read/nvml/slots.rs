@@ -54,15 +54,12 @@ pub struct Slots {
 }
 
 impl Slots {
-    pub fn len(&self) -> usize {
-        self.states.len()
+    pub fn new(count: usize) -> Self {
+        Self { states: (0..count).map(|_| State::default()).collect(), next_suspect_at: None }
     }
 
-    /// With another count, the indices mean other cards.
-    pub fn set_count(&mut self, count: usize) {
-        if count != self.len() {
-            self.states = (0..count).map(|_| State::default()).collect();
-        }
+    pub fn len(&self) -> usize {
+        self.states.len()
     }
 
     pub fn begin_sample(&mut self) {
@@ -85,7 +82,8 @@ impl Slots {
             self.wanted(stuck).into_iter().partition(|i| self.states[*i].suspect);
         let undisturbed = self.calls().next().is_none() || self.next_suspect_at.is_none_or(|at| now >= at);
         if batch.is_empty() && undisturbed {
-            batch.extend(suspects.first());
+            // A known culprit goes last, or it could use up every sample before the others are cleared.
+            batch.extend(suspects.iter().min_by_key(|index| self.states[**index].retry.failures));
         }
         for index in &batch {
             self.states[*index].call = Some(Call { made: now, in_this_sample: true });
@@ -109,6 +107,17 @@ impl Slots {
             return self.next_suspect_at;
         }
         self.calls().map(|call| call.made + hang_after).max().filter(|until| *until > Instant::now())
+    }
+
+    /// Until when the open calls deserve to run before their worker is stopped. Only a call that itself lasts
+    /// `hang_after` shows a card to hang; one that is known to hang gets `second_chance`.
+    pub fn open_until(&self, hang_after: Duration, second_chance: Duration) -> Option<Instant> {
+        let end = |state: &State| {
+            let made = state.call?.made;
+            let is_hung = state.silent_since.is_some_and(|since| made >= since + hang_after);
+            Some(made + if is_hung { second_chance } else { hang_after })
+        };
+        self.states.iter().filter_map(end).max().filter(|until| *until > Instant::now())
     }
 
     pub fn identify(&mut self, index: usize, identity: Identity) {

@@ -11,7 +11,7 @@ use tokio::{
 };
 
 use super::{
-    child::Worker,
+    child::{GRACE, Worker},
     protocol::{DeviceFiles, Ending, Options, Report, Request},
     slots::{Backoff, Slots},
 };
@@ -20,7 +20,8 @@ use crate::model::{Answer, DeviceFile, Driver, GpuUuid, NvmlStatus, PciAddress, 
 const MAX_STUCK_WORKERS: usize = 2;
 /// A worker that is not stuck is gone well within this.
 const EXIT_WAIT: Duration = Duration::from_millis(250);
-const DEVICE_FILE_WAIT: Duration = Duration::from_millis(500);
+/// One that is still there after this has survived SIGKILL.
+const STUCK_AFTER: Duration = GRACE.saturating_add(Duration::from_millis(500));
 /// Only a new session finds a card that has come back.
 const RENEW_AFTER: Duration = Duration::from_secs(8);
 /// NVIDIA's catalogue has about 170 codes; this bounds the series if a driver sends garbage.
@@ -33,6 +34,8 @@ struct Session {
     asked: bool,
     trying_device_files: bool,
     replace_at: Option<Instant>,
+    /// It ends when its open calls do.
+    letting_go: bool,
 }
 
 /// A worker that was told to stop and is not yet reaped.
@@ -45,6 +48,8 @@ struct Leaving {
 pub struct Supervisor {
     options: Options,
     hang_after: Duration,
+    /// How long a card that hangs gets to show that it is back.
+    second_chance: Duration,
     session: Option<Session>,
     leaving: Vec<Leaving>,
     /// Why the last start failed.
@@ -59,12 +64,13 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn new(options: Options, hang_after: Duration) -> Self {
+    pub fn new(options: Options, hang_after: Duration, timeout: Duration) -> Self {
         let (session, leaving, failure, retry, versions, sessions_outdated, slots, device_files, xids) =
             Default::default();
         Self {
             options,
             hang_after,
+            second_chance: timeout / 2,
             session,
             leaving,
             failure,
@@ -84,6 +90,7 @@ impl Supervisor {
         }
         self.slots.begin_sample();
         self.sessions_outdated = 0;
+        self.session.iter_mut().for_each(|session| session.letting_go = false);
         self.versions = self.session.as_ref().and_then(|session| session.versions.clone());
         let began = Instant::now();
         let mut may_start = true;
@@ -131,17 +138,17 @@ impl Supervisor {
         };
         session.trying_device_files = true;
         session.worker.send(&Request::TryDeviceFiles(addresses)).await;
-        let until = deadline.min(Instant::now() + DEVICE_FILE_WAIT);
+        let until = deadline.min(Instant::now() + self.hang_after);
         while Instant::now() < until && self.session.as_ref().is_some_and(|session| session.trying_device_files) {
             self.listen(until).await;
         }
     }
 
     pub fn driver(&self) -> Driver {
-        let status = match (&self.versions, &self.session, &self.failure) {
-            (Some(_), ..) => NvmlStatus::Ok,
-            (None, None, Some((status, _))) | (None, _, Some((status @ NvmlStatus::Hung, _))) => *status,
-            _ => NvmlStatus::Starting,
+        let status = match (&self.versions, &self.failure) {
+            (Some(_), _) => NvmlStatus::Ok,
+            (None, Some((status, _))) => *status,
+            (None, None) => NvmlStatus::Starting,
         };
         let driver = Driver { xids: self.xids.clone(), ..Driver::without_gpus(status) };
         match status {
@@ -157,9 +164,16 @@ impl Supervisor {
     /// Takes in Xids, late answers and the worker's death between samples. Safe to cancel.
     pub async fn idle(&mut self) {
         let Some(session) = &mut self.session else { return std::future::pending().await };
-        let report = session.worker.receive().await;
-        self.slots.begin_sample();
-        self.handle(report);
+        if session.letting_go {
+            match self.slots.open_until(self.hang_after, self.second_chance) {
+                Some(until) => self.listen(until).await,
+                None => self.retire(),
+            }
+        } else {
+            let report = session.worker.receive().await;
+            self.slots.begin_sample();
+            self.handle(report);
+        }
     }
 
     /// Has the next sample use a new session.
@@ -174,18 +188,20 @@ impl Supervisor {
         }
     }
 
-    /// Closes the driver until the next sample. A slow first start may finish, or no sample would ever see a card.
+    /// Closes the driver until the next sample. Open calls may finish first, or a slow card could not be told from one that
+    /// hangs; and so may a slow start, or no sample would ever see a card.
     pub async fn let_go(&mut self, deadline: Instant) {
-        if self.versions.is_some() {
+        if self.slots.open_until(self.hang_after, self.second_chance).is_some() {
+            self.session.iter_mut().for_each(|session| session.letting_go = true);
+        } else if self.versions.is_some() {
             self.retire();
             self.wait_for_exits(EXIT_WAIT, deadline).await;
         }
     }
 
     pub async fn stop(&mut self) {
-        const LONGEST: Duration = Duration::from_millis(1500);
         self.retire();
-        self.wait_for_exits(LONGEST, Instant::now() + LONGEST).await;
+        self.wait_for_exits(STUCK_AFTER, Instant::now() + STUCK_AFTER).await;
     }
 
     async fn start(&mut self, deadline: Instant) -> bool {
@@ -194,7 +210,12 @@ impl Supervisor {
         }
         self.wait_for_exits(EXIT_WAIT, deadline).await;
         if self.leaving.len() >= MAX_STUCK_WORKERS {
-            self.fail(NvmlStatus::Hung, "earlier workers are stuck in the driver".into());
+            self.wait_for_exits(STUCK_AFTER, deadline).await;
+        }
+        if self.leaving.len() >= MAX_STUCK_WORKERS {
+            if self.leaving.iter().all(|worker| worker.since.elapsed() >= STUCK_AFTER) {
+                self.fail(NvmlStatus::Hung, "earlier workers are stuck in the driver".into());
+            }
             return false;
         }
         match Worker::spawn(&self.options).await {
@@ -205,6 +226,7 @@ impl Supervisor {
                     asked: false,
                     trying_device_files: false,
                     replace_at: None,
+                    letting_go: false,
                 });
             }
             Err(error) => self.fail(NvmlStatus::Failed, format!("cannot start the worker: {error}")),
@@ -274,7 +296,11 @@ impl Supervisor {
             Some(Report::Started { versions, count }) => {
                 (session.versions, self.versions) = (Some(versions.clone()), Some(versions));
                 (self.failure, self.retry) = (None, Backoff::default());
-                self.slots.set_count(count);
+                // With another count, the indices mean other cards.
+                if count != self.slots.len() {
+                    self.slots = Slots::new(count);
+                    self.leaving.iter_mut().for_each(|worker| worker.inside_cards.clear());
+                }
             }
             Some(Report::Identified(index, identity)) => self.slots.identify(index, identity),
             Some(Report::Answered(index, readings)) => {
