@@ -89,6 +89,9 @@ impl Gate {
         let mut files = Files::default();
         let config =
             WebConfig::load(path, &mut files).with_context(|| format!("--web.config.file {}", path.display()))?;
+        if config.tls.is_none() && config.users.is_empty() {
+            tracing::warn!("--web.config.file turns on neither TLS nor passwords");
+        }
         let loaded = Loaded { path: path.into(), files, config: Arc::new(config) };
         Ok(Self { loaded: Arc::new(Mutex::new(loaded)), passwords: Passwords::default() })
     }

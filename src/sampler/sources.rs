@@ -199,12 +199,13 @@ impl<'a> Sources<'a> {
         let reserve = (*timeout / 10).min(Duration::from_millis(100));
         let deadline = end - reserve;
         // Starting and each call may both take their time.
-        let driver_deadline = if *serving { deadline } else { deadline + policy.hang_after * 2 };
+        let local_deadline = if *serving { deadline } else { deadline + policy.hang_after * 2 };
         draft.write(|sample| {
             sample.in_host_pid_namespace = self.in_host_pid_namespace;
             sample.user_names = self.users.is_some().then(|| self.user_names.clone());
         });
-        let round = (draft, deadline);
+        // A subcommand on a crowded machine can wait for its own kernel, but a scheduler has the timeout to answer in.
+        let (round, scheduler_round) = ((draft, local_deadline), (draft, deadline));
         let began = Instant::now();
         let publish = |nvml: &Supervisor| {
             draft.write(|sample| {
@@ -217,7 +218,7 @@ impl<'a> Sources<'a> {
         };
         let driver = async {
             let Some(nvml) = &mut self.nvml else { return };
-            nvml.sample(driver_deadline, publish).await;
+            nvml.sample(local_deadline, publish).await;
             publish(nvml);
         };
         let host = async {
@@ -234,7 +235,7 @@ impl<'a> Sources<'a> {
         let slurm = async {
             let Some(slurm) = &self.slurm else { return };
             run(
-                round,
+                scheduler_round,
                 Source::Slurm,
                 slurm.read(|[folder, root]| slurm::read(folder, root)),
                 allocate(Scheduler::Slurm),
@@ -243,12 +244,13 @@ impl<'a> Sources<'a> {
         };
         let kubernetes = async {
             let Some(socket) = &self.settings.kubelet_socket else { return };
-            run(round, Source::Kubernetes, Box::pin(kubelet::read(socket)), allocate(Scheduler::Kubernetes)).await;
+            run(scheduler_round, Source::Kubernetes, Box::pin(kubelet::read(socket)), allocate(Scheduler::Kubernetes))
+                .await;
         };
         tokio::join!(driver, host, claims, slurm, kubernetes);
 
         if let Some(nvml) = &mut self.nvml {
-            nvml.try_device_files(draft.read(not_given), driver_deadline).await;
+            nvml.try_device_files(draft.read(not_given), local_deadline).await;
             draft.write(|sample| sample.driver = nvml.driver());
         }
         if let Some(users) = &self.users {

@@ -158,7 +158,8 @@ fn a_key_that_is_not_implemented_or_a_broken_file_stops_the_start() {
     ] {
         machine.run(&flag(&machine, config)).assert_refused(2, cause);
     }
-    assert_eq!(machine.serve(&flag(&machine, "# nothing\n")).get("/metrics").status, 200);
+    let open = machine.serve(&flag(&machine, "# nothing\n"));
+    assert!(open.get("/metrics").status == 200 && open.log().contains("neither TLS nor passwords"));
 }
 
 #[test]
