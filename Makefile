@@ -17,7 +17,8 @@ test-all: packages
 docs: packages
 	UPDATE_GENERATED=1 cargo test --locked --test suite -- golden references_are_current
 
-lint: packages
+lint:
+	@tests/system-packages.sh e2e
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo check --locked --features static-hwloc
@@ -28,7 +29,8 @@ lint: packages
 	.tools/shellcheck/usr/bin/shellcheck .ci/run $$(git ls-files '*.sh' deploy/debian)
 	cc -Wall -Wextra -Werror -fanalyzer -c -o /dev/null tests/standin/nvml.c
 
-e2e: packages
+e2e:
+	@tests/system-packages.sh e2e
 	cargo build --locked
 	tests/e2e/tools.sh $(E2E_TOOLS)
 	$(VENV)/pytest tests/e2e
@@ -52,7 +54,8 @@ fleet: release
 	tests/e2e/tools.sh python prometheus
 	TOPO_EXPORTER_BIN=$(RELEASE) $(VENV)/pytest -s tests/fleet
 
-cluster: packages
+cluster:
+	@tests/system-packages.sh cluster
 	cargo build --release --locked --features static-hwloc
 	tests/e2e/tools.sh python qemu kernel kubernetes debian
 	TOPO_EXPORTER_BIN=$(RELEASE) $(VENV)/pytest -s tests/cluster

@@ -1,5 +1,6 @@
 #!/bin/sh
 # Installs the system packages that building and `make test` need, if any are missing.
+# With the argument `e2e` or `cluster`, also those of that suite.
 set -eu
 
 debian='' fedora=''
@@ -17,6 +18,17 @@ need libudev-dev systemd-devel pkg-config --exists libudev
 need util-linux util-linux command -v prlimit
 need bsdutils /usr/bin/script command -v script
 need bzip2 bzip2 command -v bzip2
+if [ $# -gt 0 ]; then
+    need iproute2 iproute command -v ip
+    need openssl openssl command -v openssl
+    need binutils binutils command -v readelf
+    need python3-venv python3 python3 -c 'import ensurepip'
+fi
+if [ "${1:-}" = cluster ]; then
+    need buildah buildah command -v buildah
+    need openssh-client openssh-clients command -v ssh
+    need e2fsprogs e2fsprogs command -v mke2fs
+fi
 [ -n "$debian" ] || exit 0
 
 as_root=''
