@@ -12,7 +12,7 @@ use hwlocality::{
     topology::builder::{BuildFlags, TopologyBuilder, TypeFilter},
 };
 
-use super::files;
+use super::{files, numa};
 use crate::model::{CpuSet, Cpus, Gap, Reading};
 
 /// Makes hwloc read `root` and nothing else. It takes these settings from the environment alone.
@@ -60,37 +60,29 @@ pub(super) fn cpus(topology: &Topology) -> Reading<Arc<Cpus>> {
 }
 
 pub struct CpuReader {
-    folder: PathBuf,
-    /// With the text of `online` at the time.
-    loaded: Option<(Option<String>, Arc<Cpus>)>,
+    root: PathBuf,
+    /// With the CPUs that the kernel had online then.
+    loaded: Option<(CpuSet, Arc<Cpus>)>,
 }
 
 impl CpuReader {
     pub fn new(root: &Path) -> Self {
-        Self { folder: root.join("sys/devices/system/cpu"), loaded: None }
+        Self { root: root.into(), loaded: None }
     }
 
     pub fn read(&mut self) -> Reading<Arc<Cpus>> {
-        let online = files::optional(files::text(&self.folder.join("online")))?;
+        let online = numa::online_cpus(&self.root)?;
         if let Some((_, cpus)) = self.loaded.as_ref().filter(|(then, _)| *then == online) {
             return Ok(cpus.clone());
         }
-        self.check(online.as_deref())?;
+        // Where hwloc cannot read the CPUs, it silently describes the running machine instead.
+        let folder = self.root.join(numa::CPUS);
+        if !online.iter().any(|cpu| folder.join(format!("cpu{cpu}/topology")).is_dir()) {
+            return Err(files::failed(&folder, "no online CPU has a topology folder"));
+        }
         let topology = builder().and_then(|builder| Ok(builder.build()?));
-        let cpus = cpus(&topology.map_err(|error| files::failed(&self.folder, error))?)?;
+        let cpus = cpus(&topology.map_err(|error| files::failed(&folder, error))?)?;
         self.loaded = Some((online, cpus.clone()));
         Ok(cpus)
-    }
-
-    /// Where hwloc cannot read the CPUs, it silently describes the running machine instead.
-    fn check(&self, online: Option<&str>) -> Reading<()> {
-        let online: Option<CpuSet> = online.map(str::parse).transpose().map_err(|e| files::failed(&self.folder, e))?;
-        let is_online = |name: &str| {
-            let id = name.strip_prefix("cpu").and_then(|id| id.parse().ok());
-            id.is_some_and(|id| online.as_ref().is_none_or(|online| online.contains(id)))
-        };
-        let names = files::required(&self.folder, files::names(&self.folder))?;
-        let described = names.iter().any(|name| is_online(name) && self.folder.join(name).join("topology").is_dir());
-        if described { Ok(()) } else { Err(files::failed(&self.folder, "no online CPU has a topology folder")) }
     }
 }

@@ -3,15 +3,32 @@
 use std::path::{Path, PathBuf};
 
 use super::{files, memory};
-use crate::model::{CpuSet, Gap, HugePages, Node, NodeId, NodeSet, Ram, Reading, failure};
+use crate::model::{CpuSet, Gap, HugePages, IdSet, Node, NodeId, NodeSet, Ram, Reading, failure};
 
+pub(super) const CPUS: &str = "sys/devices/system/cpu";
 const NODES: &str = "sys/devices/system/node";
 
 /// The online nodes; none on a kernel without NUMA.
 pub(super) fn online_nodes(root: &Path) -> Reading<NodeSet> {
     let folder = root.join(NODES);
     let names = files::optional(files::names(&folder))?.unwrap_or_default();
-    Ok(names.iter().filter_map(|name| name.strip_prefix("node")?.parse().ok()).collect())
+    Ok(numbered(&names, "node"))
+}
+
+/// Kernels before 2.6.25 have only a flag for each CPU, and none for one that cannot go offline.
+pub(super) fn online_cpus(root: &Path) -> Reading<CpuSet> {
+    let folder = root.join(CPUS);
+    files::optional(files::parse(&folder.join("online")))?.map_or_else(
+        || {
+            let ids = numbered(&files::required(&folder, files::names(&folder))?, "cpu");
+            Ok(ids.iter().filter(|id| files::parse(&folder.join(format!("cpu{id}/online"))) != Ok(0)).collect())
+        },
+        Ok,
+    )
+}
+
+fn numbered(names: &[String], prefix: &str) -> IdSet {
+    names.iter().filter_map(|name| name.strip_prefix(prefix)?.parse().ok()).collect()
 }
 
 /// What changes only when CPUs or nodes come and go.
@@ -33,7 +50,7 @@ impl NumaReader {
     }
 
     pub fn read(&mut self) -> Reading<Vec<Node>> {
-        let online = (online_nodes(&self.root)?, files::parse(&self.root.join("sys/devices/system/cpu/online")));
+        let online = (online_nodes(&self.root)?, online_cpus(&self.root));
         if self.loaded_for.as_ref() != Some(&online) {
             self.fixed = self.load(&online.0, &online.1)?;
             let whole =
@@ -52,14 +69,17 @@ impl NumaReader {
     fn load(&self, nodes: &NodeSet, online_cpus: &Reading<CpuSet>) -> Reading<Vec<Fixed>> {
         if nodes.is_empty() {
             // A kernel without NUMA treats the machine as node 0.
-            let cpus = files::required(&self.root.join("sys/devices/system"), online_cpus.clone())?;
-            return Ok(vec![fixed(NodeId(0), self.root.join("sys/kernel/mm"), Ok(cpus), Err(Gap::Unsupported))?]);
+            return Ok(vec![fixed(
+                NodeId(0),
+                self.root.join("sys/kernel/mm"),
+                online_cpus.clone(),
+                Err(Gap::Unsupported),
+            )?]);
         }
         let load = |id: u32| {
             let folder = self.root.join(NODES).join(format!("node{id}"));
-            let cpus = node_cpus(&folder).and_then(|cpus| {
-                Ok(files::optional(online_cpus.clone())?.map_or(cpus.clone(), |online| cpus.intersection(&online)))
-            });
+            let cpus =
+                node_cpus(&folder).and_then(|cpus| Ok(cpus.intersection(online_cpus.as_ref().map_err(Gap::clone)?)));
             let distances = distances(&folder, nodes);
             fixed(NodeId(id), folder, cpus, distances)
         };

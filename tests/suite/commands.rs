@@ -119,7 +119,7 @@ fn check_has_a_line_for_each_problem_and_waits_for_a_slow_driver() {
 fn whereami_gives_both_numbers_of_each_gpu_and_flags_a_distant_one() {
     let machine = Machine::new(8);
     let cpu = nix::sched::sched_getcpu().unwrap();
-    machine.remove("sys/devices/system/cpu/online");
+    machine.write("sys/devices/system/cpu/online", format!("0-{}", cpu + 8));
     machine.node(0, &cpu.to_string(), 64, "10 21");
     machine.node(1, &(cpu + 1).to_string(), 64, "21 10");
     // A job that was given two of the eight cards, which NVML numbers 0 and 1.

@@ -52,6 +52,16 @@ fn a_kernel_without_numa_is_one_node() {
 }
 
 #[test]
+fn an_old_kernel_has_an_online_flag_for_each_cpu() {
+    let machine = Machine::new(0);
+    machine.remove("sys/devices/system/cpu/online");
+    machine.write("sys/devices/system/cpu/cpu5/online", "0\n");
+    assert_eq!(machine.metrics("").labels("numa_node_info", "cpulist"), ["0-1,4", "2-3,6-7"]);
+    machine.remove(NODES);
+    assert_eq!(machine.metrics("").labels("numa_node_info", "cpulist"), ["0-4,6-7"]);
+}
+
+#[test]
 fn sparse_nodes_keep_their_ids_kinds_and_distances() {
     let machine = Machine::new(1);
     machine.remove(&format!("{NODES}/node0"));
@@ -173,7 +183,7 @@ fn a_broken_or_huge_file_costs_one_reading() {
 #[test]
 fn unreadable_cpus_are_not_replaced_by_those_of_this_machine() {
     let machine = Machine::new(1);
-    machine.remove("sys/devices/system/cpu");
+    (0..8).for_each(|cpu| machine.remove(&format!("sys/devices/system/cpu/cpu{cpu}")));
     let scrape = machine.metrics("");
     assert_eq!((scrape.get("cpu_pus"), scrape.sources_down()), (None, vec!["cpu"]));
     assert_eq!(scrape.labels("gpu_info", "numa_node cpulist"), ["0 0-1,4-5"]);

@@ -58,6 +58,7 @@ fn it_binds_to_accessible_local_cpus_or_warns() {
     let machine = Machine::new(1);
     let cpu = nix::sched::sched_getcpu().unwrap();
     machine.remove("sys/devices/system/cpu");
+    machine.write("sys/devices/system/cpu/online", "0-60000");
     let allowed = |flags: &str| Output::of(&mut shell(&machine, flags, "grep Cpus_allowed_list /proc/self/status"));
     let unbound = allowed("--bind=none --memory=none").success();
     machine.node(0, &format!("{cpu},60000"), 64, "10 21");
