@@ -18,6 +18,7 @@ fn no_scrape_fails_and_nothing_grows() {
     let healthy: Vec<Vec<u8>> =
         (0..4).map(|gpu| std::fs::read(machine.path(&format!("nvml/gpu{gpu}"))).unwrap()).collect();
     let server = machine.serve("--sample.timeout=1s --nvml.hang-after=1s");
+    server.until(["available"; 4]);
     let (mut usage, mut verdicts) = (Vec::new(), std::collections::BTreeMap::new());
     for round in 0..scrapes.div_ceil(PHASES.iter().map(|(_, scrapes)| scrapes).sum()) {
         let gpu = 1 + round % 3;
@@ -32,7 +33,10 @@ fn no_scrape_fails_and_nothing_grows() {
                 .unwrap();
                 let scrape = server.scrape();
                 assert_eq!(scrape.of(0, "gpu_power_watts"), Some(n as f64), "round {round}, {fault}\n{}", server.log());
-                assert!(fault.ends_with('=') || scrape.verdict(gpu) != "available");
+                assert!(
+                    fault.ends_with('=') || scrape.verdict(gpu) != "available",
+                    "round {round}, scrape {n}, {fault}"
+                );
                 *verdicts.entry(scrape.verdict(gpu)).or_insert(0) += 1;
             }
         }
