@@ -99,6 +99,8 @@ fn with_sampler<T>(
     work: impl AsyncFnOnce(&Sampler, &mut Reader) -> anyhow::Result<T>,
 ) -> anyhow::Result<T> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
+    // Enough for every reader to be stuck at once, beside a password check and a reload.
+    runtime.max_blocking_threads(12);
     // Reader threads sleep from one scrape to the next instead of being made anew.
     let runtime =
         runtime.enable_all().thread_name("topo-reader").thread_keep_alive(Duration::from_secs(3600)).build()?;

@@ -96,8 +96,7 @@ impl FromStr for IdSet {
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let mut set = Self::default();
-        // Some kernels end sysfs lists with a NUL.
-        let list = text.trim_matches(|c: char| c.is_whitespace() || c == '\0');
+        let list = text.trim();
         for range in list.split(',').filter(|_| !list.is_empty()) {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             match (first.trim().parse(), last.trim().parse()) {

@@ -56,7 +56,8 @@ pub fn text(path: &Path) -> Reading<String> {
 }
 
 pub fn parse_with<T, E: Display>(path: &Path, parse: impl FnOnce(&str) -> Result<T, E>) -> Reading<T> {
-    parse(text(path)?.trim()).map_err(|error| failed(path, error))
+    // Some kernels end a sysfs file with a NUL.
+    parse(text(path)?.trim_end_matches('\0').trim()).map_err(|error| failed(path, error))
 }
 
 pub fn parse<T: FromStr<Err: Display>>(path: &Path) -> Reading<T> {

@@ -75,14 +75,38 @@ impl CpuReader {
         if let Some((_, cpus)) = self.loaded.as_ref().filter(|(then, _)| *then == online) {
             return Ok(cpus.clone());
         }
-        // Where hwloc cannot read the CPUs, it silently describes the running machine instead.
         let folder = self.root.join(numa::CPUS);
-        if !online.iter().any(|cpu| folder.join(format!("cpu{cpu}/topology")).is_dir()) {
-            return Err(files::failed(&folder, "no online CPU has a topology folder"));
-        }
+        check_cpus(&folder, &online)?;
+        check_nodes(&self.root)?;
         let topology = builder().and_then(|builder| Ok(builder.build()?));
         let cpus = cpus(&topology.map_err(|error| files::failed(&folder, error))?)?;
         self.loaded = Some((online, cpus.clone()));
         Ok(cpus)
     }
+}
+
+/// hwloc reads a mask of any size, miscounts by one that is cut short, and silently describes the running machine if it
+/// finds none.
+fn check_cpus(folder: &Path, online: &CpuSet) -> Reading<()> {
+    let mut described = false;
+    for cpu in online.iter() {
+        let path = |name: &str| folder.join(format!("cpu{cpu}/topology/{name}"));
+        let mask = |name: &str| files::optional(files::parse_with(&path(name), CpuSet::from_mask));
+        for (name, older_name) in [("core_cpus", "thread_siblings"), ("package_cpus", "core_siblings")] {
+            let Some(siblings) = mask(name)?.map_or_else(|| mask(older_name), |mask| Ok(Some(mask)))? else { continue };
+            if !siblings.contains(cpu) {
+                return Err(files::failed(&path(name), "it lacks its own CPU"));
+            }
+            described = true;
+        }
+        ["die_cpus", "cluster_cpus"].into_iter().try_for_each(|name| mask(name).map(drop))?;
+    }
+    if described { Ok(()) } else { Err(files::failed(folder, "no online CPU has a topology")) }
+}
+
+/// hwloc reads these whole too.
+fn check_nodes(root: &Path) -> Reading<()> {
+    let nodes = numa::online_nodes(root)?;
+    let mut names = nodes.iter().map(|node| format!("node{node}/cpumap")).chain(["online".into()]);
+    names.try_for_each(|name| files::optional(files::text(&root.join(numa::NODES).join(name))).map(drop))
 }

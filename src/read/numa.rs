@@ -6,7 +6,7 @@ use super::{files, memory};
 use crate::model::{CpuSet, Gap, HugePages, IdSet, Node, NodeId, NodeSet, Ram, Reading, failure};
 
 pub(super) const CPUS: &str = "sys/devices/system/cpu";
-const NODES: &str = "sys/devices/system/node";
+pub(super) const NODES: &str = "sys/devices/system/node";
 
 /// The online nodes; none on a kernel without NUMA.
 pub(super) fn online_nodes(root: &Path) -> Reading<NodeSet> {

@@ -69,7 +69,9 @@ impl<R: Send + 'static> Blocking<R> {
         let result = match timeout(PATIENCE, &mut result).await {
             Ok(result) => result,
             Err(_) => {
-                self.queue.add_thread();
+                if !lock(&self.queue.0).waiting.is_empty() {
+                    self.queue.add_thread();
+                }
                 result.await
             }
         };

@@ -109,7 +109,7 @@ fn the_topology_follows_cpus_nodes_and_gpus_without_a_restart() {
     let machine = Machine::new(1);
     let server = machine.serve("");
     server.until(["available"]);
-    machine.write("sys/devices/system/cpu/online", "1-3,5-6\n");
+    machine.write("sys/devices/system/cpu/online", "1-3,5-6\n\0");
     machine.node(2, "", 8, "30 30 10");
     machine.pci(&switch_port(0, 1), &address(1), (NVIDIA, 0x2330, 0x0302), 0);
     machine.bind(1, "nouveau");
@@ -181,6 +181,28 @@ fn a_broken_or_huge_file_costs_one_reading() {
 }
 
 #[test]
+fn a_cut_or_huge_mask_never_reaches_hwloc() {
+    let (masks, huge) = ("sys/devices/system/cpu/cpu4/topology", "ffffffff,".repeat(1 << 20));
+    let node_map = format!("{NODES}/node0/cpumap");
+    for (file, contents) in [
+        (format!("{masks}/core_cpus"), "1"),
+        (format!("{masks}/package_cpus"), ""),
+        (format!("{masks}/core_cpus"), &huge),
+        (node_map, &huge),
+    ] {
+        let machine = Machine::new(1);
+        machine.write(&file, contents);
+        let output = machine.run("metrics");
+        assert!(output.stderr.contains(&file), "{}", output.stderr);
+        let scrape = Scrape::parse(&output.success());
+        assert_eq!(
+            (scrape.get("cpu_cores"), scrape.sources_down(), scrape.verdict(0).as_str()),
+            (None, vec!["cpu"], "available")
+        );
+    }
+}
+
+#[test]
 fn unreadable_cpus_are_not_replaced_by_those_of_this_machine() {
     let machine = Machine::new(1);
     (0..8).for_each(|cpu| machine.remove(&format!("sys/devices/system/cpu/cpu{cpu}")));
@@ -193,7 +215,7 @@ fn unreadable_cpus_are_not_replaced_by_those_of_this_machine() {
 fn a_reader_that_blocks_delays_no_other_and_does_not_multiply() {
     let machine = Machine::new(1);
     // hwloc opens this file without O_NONBLOCK, and a pipe without a writer keeps it waiting.
-    let file = "sys/devices/system/cpu/cpu0/topology/core_cpus";
+    let file = "sys/devices/system/cpu/cpu0/topology/core_id";
     machine.remove(file);
     nix::unistd::mkfifo(&machine.path("root").join(file), nix::sys::stat::Mode::S_IRWXU).unwrap();
     let server = machine.serve("--sample.timeout=1s");

@@ -50,7 +50,8 @@ fn no_scrape_fails_and_nothing_grows() {
         ]);
     }
     let (first, last) = (usage[0], usage[usage.len() - 1]);
-    println!("verdicts of the failing card {verdicts:?}; KiB, descriptors and threads went from {first:?} to {last:?}");
+    let quarters = [0, 1, 2, 3, 4].map(|quarter| usage[quarter * (usage.len() - 1) / 4]);
+    println!("verdicts of the failing card {verdicts:?}; KiB, descriptors and threads by quarter {quarters:?}");
     assert!(last[0] < first[0] + 1024 && last[1] <= first[1] + 2 && last[2] <= first[2] + 8, "{usage:?}");
     assert!(verdicts.contains_key("faulty lost") && verdicts.contains_key("unknown unreadable"));
 }
