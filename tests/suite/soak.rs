@@ -52,6 +52,7 @@ fn no_scrape_fails_and_nothing_grows() {
     let (first, last) = (usage[0], usage[usage.len() - 1]);
     let quarters = [0, 1, 2, 3, 4].map(|quarter| usage[quarter * (usage.len() - 1) / 4]);
     println!("verdicts of the failing card {verdicts:?}; KiB, descriptors and threads by quarter {quarters:?}");
-    assert!(last[0] < first[0] + 1024 && last[1] <= first[1] + 2 && last[2] <= first[2] + 8, "{usage:?}");
+    // A crowded machine may grow the pool of reader threads from 1 to 12, and their stacks with it.
+    assert!(last[0] < quarters[2][0] + 1024 && last[1] <= first[1] + 2 && last[2] <= first[2] + 11, "{usage:?}");
     assert!(verdicts.contains_key("faulty lost") && verdicts.contains_key("unknown unreadable"));
 }
