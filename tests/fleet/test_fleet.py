@@ -69,6 +69,9 @@ def fleet(tmp_path_factory, standin):
         with start() as server:
             server.wait_for(f"count(job_instance:topo_gpu_host:bool) == {HOSTS}", 300)
             server.wait_for(f"sum(state:topo_gpu_state:sum) == {HOSTS * 8}", 300)
+            # Each rule group makes its first evaluation at its own time.
+            for name in reach():
+                server.wait_for(name, 300)
             present = {name: server.query(name) for name in reach()}
         shutil.rmtree(folder / "data")
         for name, span in reach().items():
