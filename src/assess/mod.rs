@@ -83,7 +83,7 @@ fn nodes_with_memory(sample: &Sample) -> Option<NodeSet> {
 /// When all of several cards hang, it is the driver that does.
 fn nvml_status(sample: &Sample, policy: &Policy) -> NvmlStatus {
     let asked = sample.driver.slots.iter().filter(|slot| !matches!(slot.answer, Answer::Refused(_)));
-    let hung = asked.clone().filter(|slot| matches!(slot.answer, Answer::Silent(time) if time >= policy.hang_after));
+    let hung = asked.clone().filter(|slot| slot.answer.is_hung(policy.hang_after));
     if matches!((hung.count(), asked.count()), (hung @ 2.., asked) if hung == asked) {
         NvmlStatus::Hung
     } else {

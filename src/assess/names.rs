@@ -142,9 +142,8 @@ pub fn warnings(visibility: &Visibility, cards: &[Card]) -> Vec<String> {
             (1..).zip(names).filter(|(_, name)| resolve(name, cards).is_none() && may_match(name, cards).is_empty());
         warnings.extend(unmatched.map(|(n, _)| format!("entry {n} of --gpu.visible does not name exactly one GPU")));
     }
-    let models: BTreeSet<&String> = cards.iter().filter_map(|card| card.identity.model.as_ref()).collect();
     let by_index = visibility.cuda.iter().flatten().any(|entry| matches!(entry, DeviceName::Card(CardName::Index(_))));
-    if by_index && models.len() > 1 && visibility.flag.is_none() && !visibility.cuda_in_bus_order {
+    if by_index && visibility.flag.is_none() && visibility.cuda_may_renumber(cards.iter().map(|card| &*card.identity)) {
         warnings.push(
             "CUDA_VISIBLE_DEVICES has indices and the GPUs are of mixed models, so CUDA may number them differently; \
              use UUIDs or set CUDA_DEVICE_ORDER=PCI_BUS_ID"

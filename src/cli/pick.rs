@@ -1,6 +1,6 @@
 //! `pick`, and the choosing, waiting and claiming that `run` shares with it.
 
-use std::{collections::BTreeSet, process::ExitCode, sync::Arc, time::Duration};
+use std::{process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use tokio::time::{Instant, sleep_until};
@@ -22,10 +22,8 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 pub fn pick(flags: Pick) -> anyhow::Result<ExitCode> {
     let holder = flags.claim_for.map(Holder::of).transpose().context("--claim-for")?;
     let spell = |snapshot: &Snapshot, selection: &Selection| {
-        let models: BTreeSet<_> = snapshot.gpus.iter().filter_map(|gpu| gpu.identity.model.as_ref()).collect();
         if matches!(flags.format, PickFormat::Index | PickFormat::Spark)
-            && models.len() > 1
-            && !snapshot.policy.visibility.cuda_in_bus_order
+            && snapshot.policy.visibility.cuda_may_renumber(snapshot.gpus.iter().map(|gpu| &*gpu.identity))
         {
             tracing::warn!(
                 "the GPUs are of mixed models, so CUDA needs CUDA_DEVICE_ORDER=PCI_BUS_ID to agree with these indices"

@@ -65,6 +65,12 @@ pub enum Answer {
     Silent(Duration),
 }
 
+impl Answer {
+    pub fn is_hung(&self, hang_after: Duration) -> bool {
+        matches!(self, Self::Silent(time) if *time >= hang_after)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum DeviceFile {
     Opens,

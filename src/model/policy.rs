@@ -1,8 +1,8 @@
 //! The operator's choices that turn readings into verdicts.
 
-use std::{fmt, str::FromStr, time::Duration};
+use std::{collections::BTreeSet, fmt, str::FromStr, time::Duration};
 
-use super::{CardName, DeviceName, GpuMemory, ParseError};
+use super::{CardName, DeviceName, GpuMemory, Identity, ParseError};
 
 #[derive(Clone, Debug)]
 pub struct Policy {
@@ -62,6 +62,12 @@ pub struct Visibility {
 }
 
 impl Visibility {
+    /// CUDA puts the fastest card first, unless it is told to keep the bus's order.
+    pub fn cuda_may_renumber<'a>(&self, cards: impl Iterator<Item = &'a Identity>) -> bool {
+        let models: BTreeSet<&String> = cards.filter_map(|card| card.model.as_ref()).collect();
+        models.len() > 1 && !self.cuda_in_bus_order
+    }
+
     pub fn parse_task_spooler(text: &str) -> Result<Vec<u32>, ParseError> {
         let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
         entries.map(|entry| entry.parse().map_err(|_| ParseError::new(entry, "a GPU index"))).collect()

@@ -51,13 +51,13 @@ impl NumaReader {
 
     pub fn read(&mut self) -> Reading<Vec<Node>> {
         let online = (online_nodes(&self.root)?, online_cpus(&self.root));
+        let flat = online.0.is_empty();
         if self.loaded_for.as_ref() != Some(&online) {
             self.fixed = self.load(&online.0, &online.1)?;
             let whole =
                 self.fixed.iter().all(|f| failure(&f.node.cpus).is_none() && failure(&f.node.distances).is_none());
             self.loaded_for = whole.then_some(online);
         }
-        let flat = self.fixed.first().is_some_and(|fixed| !fixed.folder.starts_with(self.root.join(NODES)));
         let node = |fixed: &Fixed| Node {
             ram: memory::read(&if flat { self.root.join("proc/meminfo") } else { fixed.folder.join("meminfo") }),
             huge_pages: fixed.huge_page_sizes_kib.iter().filter_map(|kib| huge_pages(&fixed.folder, *kib)).collect(),

@@ -211,7 +211,7 @@ async fn tend_session(
             || mig.is_some_and(|mig| mig.change_pending)
     });
     // Where the start leaves too little time to read a card, only the next sample of the same session can.
-    let is_late = |answer: &Answer| matches!(answer, Answer::Silent(time) if *time < now.policy.hang_after);
+    let is_late = |answer: &Answer| matches!(answer, Answer::Silent(_)) && !answer.is_hung(now.policy.hang_after);
     let has_served = !now.sample.driver.slots.iter().any(|slot| is_late(&slot.answer));
     if (mode != SessionMode::Hold && awaits_repair) || (mode == SessionMode::PerScrape && has_served) {
         return nvml.let_go(deadline).await;
@@ -223,7 +223,7 @@ async fn tend_session(
     let is_broken = |answer: &Answer| match answer {
         Answer::Read(readings) => matches!(readings.usage.memory, Err(Gap::Unknown)),
         Answer::Refused(gap) => !matches!(gap, Gap::Denied | Gap::Unsupported),
-        Answer::Silent(time) => *time >= now.policy.hang_after,
+        Answer::Silent(_) => answer.is_hung(now.policy.hang_after),
     };
     let broken = now.sample.driver.slots.iter().any(|slot| is_broken(&slot.answer));
     if broken || now.gpus.iter().any(|gpu| gpu.verdict.has(Reason::Lost)) {
