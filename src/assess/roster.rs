@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::locality;
 use crate::model::{
-    Answer, Binding, DeviceFile, Gap, Identity, Locality, NvmlStatus, Readings, Sample, SliceReadings, XidCount,
+    Answer, Binding, DeviceFile, Gap, Identity, Locality, NvmlStatus, Readings, Sample,
+    SliceReadings, XidCount,
 };
 
 /// The cards of earlier samples.
@@ -48,7 +49,11 @@ pub struct Card {
 
 impl Card {
     pub fn readings(&self) -> Option<&Arc<Readings>> {
-        if let Presence::Read(readings) = &self.presence { Some(readings) } else { None }
+        if let Presence::Read(readings) = &self.presence {
+            Some(readings)
+        } else {
+            None
+        }
     }
 
     pub fn slices(&self) -> &[SliceReadings] {
@@ -84,25 +89,53 @@ impl Roster {
         let mut candidates = candidates(sample, history);
         let unplaced = place_by_elimination(sample, &mut candidates);
         let may_be_unplaced = unplaced.iter().any(|slot| {
-            !matches!(sample.driver.slots[*slot].answer, Answer::Refused(Gap::Lost | Gap::Unknown | Gap::Denied))
+            !matches!(
+                sample.driver.slots[*slot].answer,
+                Answer::Refused(Gap::Lost | Gap::Unknown | Gap::Denied)
+            )
         });
         number(&mut candidates);
 
         let (mut cards, mut history) = (Vec::new(), Vec::new());
         for candidate in candidates {
             let presence = presence(sample, &candidate, may_be_unplaced);
-            let Candidate { mut known, binding, slot, .. } = candidate;
-            let device = known.identity.address.and_then(|address| sample.bus.as_ref().ok()?.devices.get(&address));
+            let Candidate {
+                mut known,
+                binding,
+                slot,
+                ..
+            } = candidate;
+            let device = known
+                .identity
+                .address
+                .and_then(|address| sample.bus.as_ref().ok()?.devices.get(&address));
             if device.is_some() || !known.on_bus {
-                known.locality = locality::locate(sample, device, known.identity.near_nodes.as_ref());
+                known.locality =
+                    locality::locate(sample, device, known.identity.near_nodes.as_ref());
             }
             known.on_bus |= binding.is_some();
             let Some(presence) = presence else { continue };
-            if known.seen || known.index.is_some() || slot.is_some() || matches!(presence, Presence::Lost) {
+            if known.seen
+                || known.index.is_some()
+                || slot.is_some()
+                || matches!(presence, Presence::Lost)
+            {
                 history.push(known.clone());
             }
-            let Known { identity, index, locality, .. } = known;
-            cards.push(Card { identity, index, mask_index: index, cuda_index: None, locality, presence });
+            let Known {
+                identity,
+                index,
+                locality,
+                ..
+            } = known;
+            cards.push(Card {
+                identity,
+                index,
+                mask_index: index,
+                cuda_index: None,
+                locality,
+                presence,
+            });
         }
         cards.sort_by_key(|card| (card.index.is_none(), card.index, card.identity.address));
         if sample.driver.status != NvmlStatus::Ok && cards.iter().all(|card| card.index.is_none()) {
@@ -112,14 +145,23 @@ impl Roster {
                 .zip(0..)
                 .for_each(|(card, n)| card.mask_index = Some(n));
         }
-        let withheld =
-            (0..).zip(&sample.driver.slots).filter(|(_, slot)| slot.identity.is_none() && is_withheld(&slot.answer));
+        let withheld = (0..)
+            .zip(&sample.driver.slots)
+            .filter(|(_, slot)| slot.identity.is_none() && is_withheld(&slot.answer));
         for card in &mut cards {
-            card.cuda_index =
-                card.mask_index.map(|index| index - withheld.clone().filter(|(slot, _)| *slot < index).count() as u32);
+            card.cuda_index = card.mask_index.map(|index| {
+                index - withheld.clone().filter(|(slot, _)| *slot < index).count() as u32
+            });
         }
-        let unidentified = unplaced.iter().filter(|slot| !is_withheld(&sample.driver.slots[**slot].answer)).count();
-        Self { cards, unidentified, history: History(history) }
+        let unidentified = unplaced
+            .iter()
+            .filter(|slot| !is_withheld(&sample.driver.slots[**slot].answer))
+            .count();
+        Self {
+            cards,
+            unidentified,
+            history: History(history),
+        }
     }
 }
 
@@ -129,22 +171,57 @@ fn is_withheld(answer: &Answer) -> bool {
 
 /// In bus order.
 fn candidates(sample: &Sample, history: &History) -> Vec<Candidate> {
-    let mut all: Vec<(Known, Option<usize>)> = history.0.iter().map(|known| (known.clone(), None)).collect();
-    for (slot, identity) in
-        sample.driver.slots.iter().enumerate().filter_map(|(n, slot)| Some((n, slot.identity.as_ref()?)))
+    let mut all: Vec<(Known, Option<usize>)> = history
+        .0
+        .iter()
+        .map(|known| (known.clone(), None))
+        .collect();
+    for (slot, identity) in sample
+        .driver
+        .slots
+        .iter()
+        .enumerate()
+        .filter_map(|(n, slot)| Some((n, slot.identity.as_ref()?)))
     {
-        let by_uuid = all.iter().position(|(known, _)| identity.uuid.is_some() && known.identity.uuid == identity.uuid);
-        let earlier = by_uuid.or_else(|| all.iter().position(|(known, _)| known.identity.is_same_card(identity)));
-        let known = earlier.map(|position| all.swap_remove(position).0).unwrap_or_default();
+        let by_uuid = all
+            .iter()
+            .position(|(known, _)| identity.uuid.is_some() && known.identity.uuid == identity.uuid);
+        let earlier = by_uuid.or_else(|| {
+            all.iter()
+                .position(|(known, _)| known.identity.is_same_card(identity))
+        });
+        let known = earlier
+            .map(|position| all.swap_remove(position).0)
+            .unwrap_or_default();
         // A card that took another's address has replaced it.
         all.retain(|(other, _)| !other.identity.is_same_card(identity));
-        all.push((Known { identity: merge(identity, &known.identity), seen: true, ..known }, Some(slot)));
+        all.push((
+            Known {
+                identity: merge(identity, &known.identity),
+                seen: true,
+                ..known
+            },
+            Some(slot),
+        ));
     }
     let on_bus = sample.bus.as_ref().map(|bus| &bus.gpus);
-    for address in on_bus.iter().flat_map(|gpus| gpus.keys()).map(|address| Some(*address)) {
-        if all.iter().all(|(known, _)| known.identity.address != address) {
+    for address in on_bus
+        .iter()
+        .flat_map(|gpus| gpus.keys())
+        .map(|address| Some(*address))
+    {
+        if all
+            .iter()
+            .all(|(known, _)| known.identity.address != address)
+        {
             all.push((
-                Known { identity: Arc::new(Identity { address, ..Identity::default() }), ..Known::default() },
+                Known {
+                    identity: Arc::new(Identity {
+                        address,
+                        ..Identity::default()
+                    }),
+                    ..Known::default()
+                },
                 None,
             ));
         }
@@ -153,8 +230,14 @@ fn candidates(sample: &Sample, history: &History) -> Vec<Candidate> {
     let candidate = |(known, slot): (Known, Option<usize>)| {
         let address = known.identity.address;
         let binding = address.and_then(|address| on_bus.ok()?.get(&address).cloned());
-        let device_file = address.and_then(|address| sample.driver.device_files.get(&address).copied());
-        Candidate { known, binding, device_file, slot }
+        let device_file =
+            address.and_then(|address| sample.driver.device_files.get(&address).copied());
+        Candidate {
+            known,
+            binding,
+            device_file,
+            slot,
+        }
     };
     all.into_iter().map(candidate).collect()
 }
@@ -180,12 +263,16 @@ fn merge(now: &Arc<Identity>, then: &Arc<Identity>) -> Arc<Identity> {
 /// NVML lists in bus order, so equal numbers pair off, in the whole list or between two neighbours that are known.
 fn place_by_elimination(sample: &Sample, candidates: &mut [Candidate]) -> Vec<usize> {
     let slots = &sample.driver.slots;
-    let mut nameless: Vec<usize> = (0..slots.len()).filter(|slot| slots[*slot].identity.is_none()).collect();
+    let mut nameless: Vec<usize> = (0..slots.len())
+        .filter(|slot| slots[*slot].identity.is_none())
+        .collect();
     let place = |slots: &[usize], candidates: &mut [Candidate]| {
         let tests: [fn(&Candidate) -> bool; 4] = [
             |_| true,
             |card| card.binding.is_some(),
-            |card| card.binding == Some(Binding::Usual) && card.device_file != Some(DeviceFile::Dead),
+            |card| {
+                card.binding == Some(Binding::Usual) && card.device_file != Some(DeviceFile::Dead)
+            },
             |card| {
                 card.known.seen
                     || card.binding == Some(Binding::Unresponsive)
@@ -193,10 +280,12 @@ fn place_by_elimination(sample: &Sample, candidates: &mut [Candidate]) -> Vec<us
             },
         ];
         let is_left = |card: &Candidate| {
-            card.slot.is_none() && !matches!(card.binding, Some(Binding::Vfio | Binding::OtherDriver))
+            card.slot.is_none()
+                && !matches!(card.binding, Some(Binding::Vfio | Binding::OtherDriver))
         };
-        let fitting =
-            tests.into_iter().find(|test| candidates.iter().filter(|c| is_left(c) && test(c)).count() == slots.len());
+        let fitting = tests.into_iter().find(|test| {
+            candidates.iter().filter(|c| is_left(c) && test(c)).count() == slots.len()
+        });
         let Some(test) = fitting else { return false };
         candidates
             .iter_mut()
@@ -209,10 +298,17 @@ fn place_by_elimination(sample: &Sample, candidates: &mut [Candidate]) -> Vec<us
         return Vec::new();
     }
     for run in nameless.clone().chunk_by(|a, b| a + 1 == *b) {
-        let position = |slot: Option<usize>| candidates.iter().position(|card| slot.is_some() && card.slot == slot);
+        let position = |slot: Option<usize>| {
+            candidates
+                .iter()
+                .position(|card| slot.is_some() && card.slot == slot)
+        };
         let start = position(run[0].checked_sub(1)).map_or(0, |before| before + 1);
         let end = position(Some(run[run.len() - 1] + 1)).unwrap_or(candidates.len());
-        if candidates.get_mut(start..end).is_some_and(|between| place(run, between)) {
+        if candidates
+            .get_mut(start..end)
+            .is_some_and(|between| place(run, between))
+        {
             nameless.retain(|slot| !run.contains(slot));
         }
     }
@@ -221,12 +317,29 @@ fn place_by_elimination(sample: &Sample, candidates: &mut [Candidate]) -> Vec<us
 
 /// An index stays with the card that it first named; a newcomer whose index is taken gets the next unused one.
 fn number(candidates: &mut [Candidate]) {
-    let mut taken: Vec<u32> = candidates.iter().filter_map(|card| card.known.index).collect();
-    let mut unused =
-        candidates.iter().flat_map(|c| [c.known.index, c.slot.map(|s| s as u32)]).flatten().max().unwrap_or(0) + 1..;
-    for card in candidates.iter_mut().filter(|card| card.known.index.is_none()) {
-        let Some(slot) = card.slot.map(|slot| slot as u32) else { continue };
-        card.known.index = if taken.contains(&slot) { unused.next() } else { Some(slot) };
+    let mut taken: Vec<u32> = candidates
+        .iter()
+        .filter_map(|card| card.known.index)
+        .collect();
+    let mut unused = candidates
+        .iter()
+        .flat_map(|c| [c.known.index, c.slot.map(|s| s as u32)])
+        .flatten()
+        .max()
+        .unwrap_or(0)
+        + 1..;
+    for card in candidates
+        .iter_mut()
+        .filter(|card| card.known.index.is_none())
+    {
+        let Some(slot) = card.slot.map(|slot| slot as u32) else {
+            continue;
+        };
+        card.known.index = if taken.contains(&slot) {
+            unused.next()
+        } else {
+            Some(slot)
+        };
         taken.extend(card.known.index);
     }
 }
@@ -235,8 +348,9 @@ fn number(candidates: &mut [Candidate]) {
 fn presence(sample: &Sample, card: &Candidate, may_be_unplaced: bool) -> Option<Presence> {
     let answer = card.slot.map(|slot| &sample.driver.slots[slot].answer);
     let left_the_bus = card.known.on_bus && sample.bus.is_ok() && card.binding.is_none();
-    let dead =
-        left_the_bus || card.binding == Some(Binding::Unresponsive) || card.device_file == Some(DeviceFile::Dead);
+    let dead = left_the_bus
+        || card.binding == Some(Binding::Unresponsive)
+        || card.device_file == Some(DeviceFile::Dead);
     Some(match (answer, &card.binding) {
         (Some(Answer::Read(readings)), _) => Presence::Read(readings.clone()),
         (_, Some(Binding::Vfio)) => Presence::Vfio,

@@ -16,7 +16,12 @@ pub const COMMON: &str = "Machine and policy";
 
 /// Which GPUs can take a job now, why the others cannot, and which CPUs, memory and NICs are next to each
 #[derive(Parser)]
-#[command(name = "topo-exporter", version, args_conflicts_with_subcommands = true, args_override_self = true)]
+#[command(
+    name = "topo-exporter",
+    version,
+    args_conflicts_with_subcommands = true,
+    args_override_self = true
+)]
 #[command(
     after_help = "Without a subcommand it serves. Exit codes: 0 yes, 1 no, 2 error; `run` exits as its command does, or 125."
 )]
@@ -65,7 +70,11 @@ pub struct Serve {
     )]
     pub listen: Vec<ListenAddress>,
     /// TLS and basic auth, in the Prometheus exporter-toolkit's format
-    #[arg(long = "web.config.file", env = "TOPO_WEB_CONFIG_FILE", value_name = "FILE")]
+    #[arg(
+        long = "web.config.file",
+        env = "TOPO_WEB_CONFIG_FILE",
+        value_name = "FILE"
+    )]
     pub web_config: Option<PathBuf>,
     #[command(flatten)]
     pub common: Common,
@@ -149,7 +158,12 @@ pub struct Common {
     )]
     pub threshold: Threshold,
     /// all, none, or indices, UUIDs and PCI addresses separated by commas; it overrides CUDA_VISIBLE_DEVICES and TS_VISIBLE_DEVICES
-    #[arg(long = "gpu.visible", env = "TOPO_GPU_VISIBLE", value_name = "GPUS", allow_negative_numbers = true)]
+    #[arg(
+        long = "gpu.visible",
+        env = "TOPO_GPU_VISIBLE",
+        value_name = "GPUS",
+        allow_negative_numbers = true
+    )]
     pub visible: Option<Mask>,
     /// How many GPUs should be visible and not lost
     #[arg(long = "gpu.expected", env = "TOPO_GPU_EXPECTED", value_name = "N", value_parser = values::count, allow_negative_numbers = true)]
@@ -206,10 +220,20 @@ pub struct Common {
     )]
     pub slurm_job_dir: PathBuf,
     /// The folder of claims, which all users of a machine must share
-    #[arg(long = "claims.dir", env = "TOPO_CLAIMS_DIR", value_name = "DIR", default_value = "/run/lock/topo-exporter")]
+    #[arg(
+        long = "claims.dir",
+        env = "TOPO_CLAIMS_DIR",
+        value_name = "DIR",
+        default_value = "/run/lock/topo-exporter"
+    )]
     pub claims_dir: PathBuf,
     /// Read /sys and /proc below this folder
-    #[arg(long = "path.rootfs", env = "TOPO_PATH_ROOTFS", value_name = "DIR", default_value = "/")]
+    #[arg(
+        long = "path.rootfs",
+        env = "TOPO_PATH_ROOTFS",
+        value_name = "DIR",
+        default_value = "/"
+    )]
     pub root: PathBuf,
     /// Describe the machine of this hwloc export instead: no live readings, and no NVML unless --nvml.library is given
     #[arg(long = "topology.xml", env = "TOPO_TOPOLOGY_XML", value_name = "FILE")]

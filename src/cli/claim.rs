@@ -35,10 +35,18 @@ pub struct Holder(Record);
 
 impl Holder {
     pub fn of(pid: u32) -> anyhow::Result<Self> {
-        let start_time =
-            process::start_time(pid).ok().flatten().with_context(|| format!("no process {pid} can be seen"))?;
+        let start_time = process::start_time(pid)
+            .ok()
+            .flatten()
+            .with_context(|| format!("no process {pid} can be seen"))?;
         let pid_namespace = process::pid_namespace().context("cannot read /proc/self/ns/pid")?;
-        Ok(Self(Record { key: 0, boot_id: process::boot_id(Path::new("/"))?, pid_namespace, pid, start_time }))
+        Ok(Self(Record {
+            key: 0,
+            boot_id: process::boot_id(Path::new("/"))?,
+            pid_namespace,
+            pid,
+            start_time,
+        }))
     }
 }
 
@@ -62,7 +70,10 @@ pub struct Claim {
 impl Folder {
     /// Call it before any thread starts, since it changes the umask for a moment.
     pub fn create(path: &Path, holder: Holder) -> anyhow::Result<Self> {
-        let folder = Self { path: path.into(), holder };
+        let folder = Self {
+            path: path.into(),
+            holder,
+        };
         fs::create_dir_all(path.parent().unwrap_or(path)).with_context(|| folder.failure())?;
         // Like /tmp, and with its final mode from the first instant, for another user may be racing us.
         let mask = umask(Mode::empty());
@@ -73,7 +84,10 @@ impl Folder {
     }
 
     fn failure(&self) -> String {
-        format!("cannot claim in --claims.dir {}, which must be a real folder with mode 1777", self.path.display())
+        format!(
+            "cannot claim in --claims.dir {}, which must be a real folder with mode 1777",
+            self.path.display()
+        )
     }
 
     pub async fn take_turn(&self) -> anyhow::Result<Turn<'_>> {
@@ -81,10 +95,21 @@ impl Folder {
         let give_up = Instant::now() + TURN_WAIT;
         loop {
             match lock.try_lock() {
-                Ok(()) => return Ok(Turn { folder: self, _lock: lock }),
-                Err(TryLockError::WouldBlock) if Instant::now() < give_up => sleep(Duration::from_millis(5)).await,
-                Err(TryLockError::WouldBlock) => bail!("another process keeps {} locked", self.path.display()),
-                Err(TryLockError::Error(error)) => return Err(error).with_context(|| self.failure()),
+                Ok(()) => {
+                    return Ok(Turn {
+                        folder: self,
+                        _lock: lock,
+                    });
+                }
+                Err(TryLockError::WouldBlock) if Instant::now() < give_up => {
+                    sleep(Duration::from_millis(5)).await
+                }
+                Err(TryLockError::WouldBlock) => {
+                    bail!("another process keeps {} locked", self.path.display())
+                }
+                Err(TryLockError::Error(error)) => {
+                    return Err(error).with_context(|| self.failure());
+                }
             }
         }
     }
@@ -98,8 +123,12 @@ impl Turn<'_> {
     /// All the cards, or none.
     pub fn claim(self, selection: &Selection) -> anyhow::Result<Claim> {
         let Folder { path, holder } = self.folder;
-        let keys: Vec<i64> =
-            selection.gpus.iter().filter_map(|gpu| gpu.identity.uuid.as_ref()).map(Claims::key).collect();
+        let keys: Vec<i64> = selection
+            .gpus
+            .iter()
+            .filter_map(|gpu| gpu.identity.uuid.as_ref())
+            .map(Claims::key)
+            .collect();
         // Old records mean nothing, but would pile up. The sticky bit keeps those of other users from us.
         for (live, record) in claims::records(path)? {
             if live == Some(false) || keys.contains(&record.key) {
@@ -107,10 +136,22 @@ impl Turn<'_> {
             }
         }
         let take = || -> io::Result<Claim> {
-            let mut claim = Claim { locks: claims::open(path)?, records: Vec::new() };
+            let mut claim = Claim {
+                locks: claims::open(path)?,
+                records: Vec::new(),
+            };
             for key in keys.iter().copied() {
-                fcntl(&claim.locks, FcntlArg::F_OFD_SETLK(&claims::byte_range(libc::F_RDLCK, &(key..=key))))?;
-                let record = path.join(Record { key, ..holder.0.clone() }.to_string());
+                fcntl(
+                    &claim.locks,
+                    FcntlArg::F_OFD_SETLK(&claims::byte_range(libc::F_RDLCK, &(key..=key))),
+                )?;
+                let record = path.join(
+                    Record {
+                        key,
+                        ..holder.0.clone()
+                    }
+                    .to_string(),
+                );
                 File::create_new(&record)?;
                 claim.records.push(record);
             }
@@ -129,12 +170,16 @@ impl Claim {
     /// Lets the locks pass to the program that this process executes, and to its children.
     pub fn bequeath(&self) -> nix::Result<()> {
         let duplicate = |lowest: i32| fcntl(&self.locks, FcntlArg::F_DUPFD(lowest));
-        duplicate(INHERITED_DESCRIPTOR).or_else(|_| duplicate(3)).map(drop)
+        duplicate(INHERITED_DESCRIPTOR)
+            .or_else(|_| duplicate(3))
+            .map(drop)
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.records.iter().for_each(|record| drop(fs::remove_file(record)));
+        self.records
+            .iter()
+            .for_each(|record| drop(fs::remove_file(record)));
     }
 }

@@ -43,7 +43,10 @@ pub fn main() -> ExitCode {
         Err(error) => Err(anyhow::anyhow!(usage_error(&error))),
     };
     outcome.unwrap_or_else(|error| {
-        note(&format!("topo-exporter: {}\n", plain(&format!("{error:#}"))));
+        note(&format!(
+            "topo-exporter: {}\n",
+            plain(&format!("{error:#}"))
+        ));
         ExitCode::from(if first == "run" { NOT_STARTED } else { ERROR })
     })
 }
@@ -65,8 +68,9 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 /// clap's message and its tips, on one line and without the usage.
 fn usage_error(error: &clap::Error) -> String {
     let text = error.to_string();
-    let lines =
-        text.lines().take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more information"));
+    let lines = text.lines().take_while(|line| {
+        !line.starts_with("Usage:") && !line.starts_with("For more information")
+    });
     lines
         .map(str::trim)
         .filter(|line| !line.is_empty())
@@ -80,7 +84,9 @@ fn print(result: &str) -> anyhow::Result<ExitCode> {
     let mut out = io::stdout().lock();
     match out.write_all(result.as_bytes()).and_then(|()| out.flush()) {
         // The reader has what it wanted, as with `| head`.
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error).context("cannot write the result"),
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(error).context("cannot write the result")
+        }
         _ => Ok(ExitCode::SUCCESS),
     }
 }
@@ -102,8 +108,11 @@ fn with_sampler<T>(
     // Enough for every reader to be stuck at once, beside a password check and a reload.
     runtime.max_blocking_threads(12);
     // Reader threads sleep from one scrape to the next instead of being made anew.
-    let runtime =
-        runtime.enable_all().thread_name("topo-reader").thread_keep_alive(Duration::from_secs(3600)).build()?;
+    let runtime = runtime
+        .enable_all()
+        .thread_name("topo-reader")
+        .thread_keep_alive(Duration::from_secs(3600))
+        .build()?;
     let outcome = runtime.block_on(async {
         let (sampler, mut reader) = Sampler::start(settings);
         let outcome = work(&sampler, &mut reader).await;

@@ -20,10 +20,17 @@ use crate::{
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub fn pick(flags: Pick) -> anyhow::Result<ExitCode> {
-    let holder = flags.claim_for.map(Holder::of).transpose().context("--claim-for")?;
+    let holder = flags
+        .claim_for
+        .map(Holder::of)
+        .transpose()
+        .context("--claim-for")?;
     let spell = |snapshot: &Snapshot, selection: &Selection| {
         if matches!(flags.format, PickFormat::Index | PickFormat::Spark)
-            && snapshot.policy.visibility.cuda_may_renumber(snapshot.gpus.iter().map(|gpu| &*gpu.identity))
+            && snapshot
+                .policy
+                .visibility
+                .cuda_may_renumber(snapshot.gpus.iter().map(|gpu| &*gpu.identity))
         {
             tracing::warn!(
                 "the GPUs are of mixed models, so CUDA needs CUDA_DEVICE_ORDER=PCI_BUS_ID to agree with these indices"
@@ -55,8 +62,13 @@ pub fn choose<T>(
     describe: impl FnOnce(&Snapshot, &Selection) -> T,
 ) -> anyhow::Result<Option<(T, Option<Claim>)>> {
     let settings = setup::settings(flags, false)?;
-    let folder = holder.map(|holder| Folder::create(&settings.claims_dir, holder)).transpose()?;
-    let wanted = Wanted { gpus: need.gpus, min_free_bytes: need.min_free.unwrap_or(0) };
+    let folder = holder
+        .map(|holder| Folder::create(&settings.claims_dir, holder))
+        .transpose()?;
+    let wanted = Wanted {
+        gpus: need.gpus,
+        min_free_bytes: need.min_free.unwrap_or(0),
+    };
     with_sampler(settings, async |sampler, _| {
         let give_up = Instant::now() + need.wait.unwrap_or_default();
         let mut shown = None;
@@ -68,7 +80,10 @@ pub fn choose<T>(
                 None => None,
             };
             if let Some(turn) = &turn {
-                let sample = Sample { claims: Ok(turn.claims()?), ..Sample::clone(&snapshot.sample) };
+                let sample = Sample {
+                    claims: Ok(turn.claims()?),
+                    ..Sample::clone(&snapshot.sample)
+                };
                 snapshot = sampler.assess(Arc::new(sample), snapshot.policy.clone());
             }
             if let Some(selection) = select::pick(&snapshot, wanted) {
@@ -87,7 +102,11 @@ pub fn choose<T>(
                 explain("");
                 return Ok(None);
             }
-            let standing: Vec<_> = snapshot.gpus.iter().map(|gpu| (gpu.verdict.clone(), wanted.accepts(gpu))).collect();
+            let standing: Vec<_> = snapshot
+                .gpus
+                .iter()
+                .map(|gpu| (gpu.verdict.clone(), wanted.accepts(gpu)))
+                .collect();
             if shown.as_ref() != Some(&standing) {
                 explain("waiting: ");
                 shown = Some(standing);

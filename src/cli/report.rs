@@ -19,10 +19,18 @@ use crate::{
 };
 
 /// The innermost launcher first: under `srun torchrun` or `sbatch mpirun`, Slurm's rank is the launcher's.
-const RANK_VARIABLES: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"];
+const RANK_VARIABLES: [&str; 5] = [
+    "RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "PMI_RANK",
+    "PMIX_RANK",
+    "SLURM_PROCID",
+];
 
 fn snapshot(flags: Common) -> anyhow::Result<Arc<Snapshot>> {
-    with_sampler(setup::settings(flags, false)?, async |sampler, _| Ok(sampler.snapshot(None).await))
+    with_sampler(setup::settings(flags, false)?, async |sampler, _| {
+        Ok(sampler.snapshot(None).await)
+    })
 }
 
 pub fn metrics(flags: Common) -> anyhow::Result<ExitCode> {
@@ -42,14 +50,25 @@ pub fn status(flags: Status) -> anyhow::Result<ExitCode> {
 
 pub fn check(flags: Common) -> anyhow::Result<ExitCode> {
     let problems = check::problems(&*snapshot(flags)?);
-    print(&problems.iter().map(|problem| format!("{problem}\n")).collect::<String>())?;
-    Ok(if problems.is_empty() { ExitCode::SUCCESS } else { NO.into() })
+    print(
+        &problems
+            .iter()
+            .map(|problem| format!("{problem}\n"))
+            .collect::<String>(),
+    )?;
+    Ok(if problems.is_empty() {
+        ExitCode::SUCCESS
+    } else {
+        NO.into()
+    })
 }
 
 pub fn whereami(flags: Whereami) -> anyhow::Result<ExitCode> {
     let process = whereami::Process {
         host: host_name()?,
-        rank: RANK_VARIABLES.iter().find_map(|name| env::var(name).ok()?.trim().parse().ok()),
+        rank: RANK_VARIABLES
+            .iter()
+            .find_map(|name| env::var(name).ok()?.trim().parse().ok()),
         pu: nix::sched::sched_getcpu()?.try_into()?,
         allowed: process::own_affinity()?,
     };

@@ -44,24 +44,38 @@ static BEFORE_MAIN: extern "C" fn() = {
 pub fn run(flags: Run) -> anyhow::Result<ExitCode> {
     let mut command = Command::new(&flags.command[0]);
     // Taken now, before hwloc's variables are changed.
-    command.args(&flags.command[1..]).env_clear().envs(env::vars_os());
+    command
+        .args(&flags.command[1..])
+        .env_clear()
+        .envs(env::vars_os());
     let place = |snapshot: &Snapshot, chosen: &Selection| {
         let nodes = snapshot
             .accessible_nodes
             .as_ref()
-            .map_or(chosen.nodes.clone(), |allowed| allowed.intersection(&chosen.nodes));
+            .map_or(chosen.nodes.clone(), |allowed| {
+                allowed.intersection(&chosen.nodes)
+            });
         (uuids(chosen), chosen.cpus.clone(), nodes)
     };
-    let Some(((devices, cpus, nodes), claim)) =
-        choose(flags.common, &flags.need, Some(Holder::of(process::id())?), place)?
+    let Some(((devices, cpus, nodes), claim)) = choose(
+        flags.common,
+        &flags.need,
+        Some(Holder::of(process::id())?),
+        place,
+    )?
     else {
         return Ok(NOT_STARTED.into());
     };
     if flags.bind == Bind::Local {
-        bind(&cpus.intersection(&own_affinity()?)).unwrap_or_else(|cause| warn!(%cause, "running unbound"));
+        bind(&cpus.intersection(&own_affinity()?))
+            .unwrap_or_else(|cause| warn!(%cause, "running unbound"));
     }
-    set_memory_policy(flags.memory, &nodes).unwrap_or_else(|cause| warn!(%cause, "running without a memory policy"));
-    claim.iter().try_for_each(|claim| claim.bequeath()).context("cannot pass the claim on")?;
+    set_memory_policy(flags.memory, &nodes)
+        .unwrap_or_else(|cause| warn!(%cause, "running without a memory policy"));
+    claim
+        .iter()
+        .try_for_each(|claim| claim.bequeath())
+        .context("cannot pass the claim on")?;
     if SIGPIPE_WAS_IGNORED.load(Ordering::Relaxed) {
         // SAFETY: `exec` does not fork, and "ignore" installs no handler.
         unsafe { command.pre_exec(|| Ok(_ = libc::signal(libc::SIGPIPE, libc::SIG_IGN))) };
@@ -71,7 +85,11 @@ pub fn run(flags: Run) -> anyhow::Result<ExitCode> {
 }
 
 fn checked(result: libc::c_long) -> io::Result<()> {
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    if result == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::last_os_error())
+    }
 }
 
 /// libc's `cpu_set_t` ends at 1,024 CPUs, hence the raw call.
@@ -81,17 +99,33 @@ fn bind(cpus: &CpuSet) -> io::Result<()> {
     }
     let mask = cpus.words();
     // SAFETY: the kernel reads the stated number of bytes, which the slice has.
-    checked(unsafe { libc::syscall(libc::SYS_sched_setaffinity, 0, size_of_val(mask), mask.as_ptr()) })
+    checked(unsafe {
+        libc::syscall(
+            libc::SYS_sched_setaffinity,
+            0,
+            size_of_val(mask),
+            mask.as_ptr(),
+        )
+    })
 }
 
 fn set_memory_policy(policy: MemoryPolicy, nodes: &NodeSet) -> io::Result<()> {
     let set = |mode: i32| {
         if nodes.is_empty() {
-            return Err(io::Error::other("no memory node local to the GPUs is accessible"));
+            return Err(io::Error::other(
+                "no memory node local to the GPUs is accessible",
+            ));
         }
         let mask = nodes.words();
         // SAFETY: the kernel reads one bit fewer than stated, which the slice has.
-        checked(unsafe { libc::syscall(libc::SYS_set_mempolicy, mode, mask.as_ptr(), mask.len() * 64 + 1) })
+        checked(unsafe {
+            libc::syscall(
+                libc::SYS_set_mempolicy,
+                mode,
+                mask.as_ptr(),
+                mask.len() * 64 + 1,
+            )
+        })
     };
     match policy {
         MemoryPolicy::None => Ok(()),

@@ -15,8 +15,15 @@ pub fn serve(flags: Serve) -> anyhow::Result<ExitCode> {
     let settings = setup::settings(flags.common, true)?;
     let gate = flags.web_config.as_deref().map(Gate::open).transpose()?;
     with_sampler(settings, async |sampler, reader| {
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let listeners: Vec<_> = flags.listen.iter().map(ListenAddress::bind).collect::<anyhow::Result<_>>()?;
+        let (mut terminate, mut interrupt) = (
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+        );
+        let listeners: Vec<_> = flags
+            .listen
+            .iter()
+            .map(ListenAddress::bind)
+            .collect::<anyhow::Result<_>>()?;
         for listener in &listeners {
             tracing::info!(address = %listener.local_addr()?, version = env!("CARGO_PKG_VERSION"), "listening");
         }

@@ -17,23 +17,39 @@ use crate::{
 pub fn settings(flags: Common, serving: bool) -> anyhow::Result<Settings> {
     start_log(&flags, serving);
     let root = std::path::absolute(&flags.root)?;
-    root.read_dir().with_context(|| format!("--path.rootfs {}", root.display()))?;
+    root.read_dir()
+        .with_context(|| format!("--path.rootfs {}", root.display()))?;
     if flags.xml.is_none() {
         let is_root = root.join("sys").is_dir() || root.join("proc").is_dir();
-        ensure!(is_root, "--path.rootfs {}: it holds neither sys nor proc", root.display());
+        ensure!(
+            is_root,
+            "--path.rootfs {}: it holds neither sys nor proc",
+            root.display()
+        );
         if let AccessibleTo::Process(pid) = flags.accessible_to {
-            ensure!(root.join(format!("proc/{pid}")).is_dir(), "--cpu.accessible-to {pid}: no such process");
+            ensure!(
+                root.join(format!("proc/{pid}")).is_dir(),
+                "--cpu.accessible-to {pid}: no such process"
+            );
         }
     }
     // SAFETY: as this function's contract says, there is no other thread.
     let described = unsafe {
         hwloc::prepare_environment(&root);
-        flags.xml.as_deref().map(|file| xml::load(file)).transpose().context("--topology.xml")?
+        flags
+            .xml
+            .as_deref()
+            .map(|file| xml::load(file))
+            .transpose()
+            .context("--topology.xml")?
     };
     let owner = |owner: Owner| flags.owners.contains(&owner);
     Ok(Settings {
         policy: policy(&flags)?,
-        library: flags.library.clone().or_else(|| described.is_none().then(|| "libnvidia-ml.so.1".into())),
+        library: flags
+            .library
+            .clone()
+            .or_else(|| described.is_none().then(|| "libnvidia-ml.so.1".into())),
         root,
         described,
         accessible_to: flags.accessible_to,
@@ -58,17 +74,25 @@ fn policy(flags: &Common) -> anyhow::Result<Policy> {
             .map(Visibility::parse_task_spooler)
             .transpose()
             .context("TS_VISIBLE_DEVICES")?,
-        cuda: variable("CUDA_VISIBLE_DEVICES").as_deref().map(Visibility::parse_cuda),
+        cuda: variable("CUDA_VISIBLE_DEVICES")
+            .as_deref()
+            .map(Visibility::parse_cuda),
         cuda_in_bus_order: variable("CUDA_DEVICE_ORDER").as_deref() == Some("PCI_BUS_ID"),
     };
     // The kernel knows a process by the last part of its path.
-    let names = flags.ignore_processes.iter().filter_map(|name| name.trim().rsplit('/').next());
+    let names = flags
+        .ignore_processes
+        .iter()
+        .filter_map(|name| name.trim().rsplit('/').next());
     Ok(Policy {
         threshold: flags.threshold,
         visibility,
         expected: flags.expected,
         max_processes: flags.max_processes as usize,
-        ignored_processes: names.filter(|name| !name.is_empty()).map(String::from).collect(),
+        ignored_processes: names
+            .filter(|name| !name.is_empty())
+            .map(String::from)
+            .collect(),
         xid_hold: flags.xid_hold,
         hang_after: flags.hang_after,
     })
@@ -81,11 +105,17 @@ fn start_log(flags: &Common, serving: bool) {
         LogLevel::Warn => Level::WARN,
         LogLevel::Error => Level::ERROR,
     };
-    let layer = fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
+    let layer = fmt::layer()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
     let layer = match (flags.log_format, serving) {
         (Format::Json, _) => layer.json().flatten_event(true).boxed(),
         (Format::Text, true) => layer.boxed(),
         (Format::Text, false) => layer.without_time().boxed(),
     };
-    tracing_subscriber::registry().with(layer).with(Targets::new().with_target("topo_exporter", level)).init();
+    tracing_subscriber::registry()
+        .with(layer)
+        .with(Targets::new().with_target("topo_exporter", level))
+        .init();
 }

@@ -32,7 +32,10 @@ impl Activity {
     pub async fn answering<T>(&self, answer: impl Future<Output = T>) -> T {
         self.0.send_replace(Phase::Answering);
         let reply = answer.await;
-        self.0.send_replace(Phase::Waiting { since: Instant::now(), allowed: NEXT_REQUEST });
+        self.0.send_replace(Phase::Waiting {
+            since: Instant::now(),
+            allowed: NEXT_REQUEST,
+        });
         reply
     }
 }
@@ -49,11 +52,16 @@ impl Connections {
         Self {
             open: Vec::new(),
             admitted: 0,
-            limit: descriptors.saturating_sub(RESERVED_DESCRIPTORS).clamp(2, MAX_CONNECTIONS) as usize,
+            limit: descriptors
+                .saturating_sub(RESERVED_DESCRIPTORS)
+                .clamp(2, MAX_CONNECTIONS) as usize,
         }
     }
 
-    pub async fn admit<F: Future<Output = ()> + Send + 'static>(&mut self, serve: impl FnOnce(Activity) -> F) {
+    pub async fn admit<F: Future<Output = ()> + Send + 'static>(
+        &mut self,
+        serve: impl FnOnce(Activity) -> F,
+    ) {
         loop {
             self.open.retain(|(task, _)| !task.is_finished());
             if self.open.len() < self.limit || self.close_longest_waiting() {
@@ -62,7 +70,10 @@ impl Connections {
             // All are waiting for the sample, which has a deadline.
             sleep(Duration::from_millis(5)).await;
         }
-        let (activity, phase) = watch::channel(Phase::Waiting { since: Instant::now(), allowed: FIRST_REQUEST });
+        let (activity, phase) = watch::channel(Phase::Waiting {
+            since: Instant::now(),
+            allowed: FIRST_REQUEST,
+        });
         let (served, overdue) = (Box::pin(serve(Activity(activity))), overdue(phase.clone()));
         let task = tokio::spawn(async {
             tokio::select! {
@@ -80,10 +91,21 @@ impl Connections {
 
     /// Its descriptor is closed at the next yield.
     pub fn close_longest_waiting(&mut self) -> bool {
-        let since = |phase: Phase| if let Phase::Waiting { since, .. } = phase { Some(since) } else { None };
-        let waiting =
-            self.open.iter().enumerate().filter_map(|(position, (_, phase))| Some((since(*phase.borrow())?, position)));
-        let Some((_, position)) = waiting.min() else { return false };
+        let since = |phase: Phase| {
+            if let Phase::Waiting { since, .. } = phase {
+                Some(since)
+            } else {
+                None
+            }
+        };
+        let waiting = self
+            .open
+            .iter()
+            .enumerate()
+            .filter_map(|(position, (_, phase))| Some((since(*phase.borrow())?, position)));
+        let Some((_, position)) = waiting.min() else {
+            return false;
+        };
         self.open.swap_remove(position).0.abort();
         true
     }
@@ -93,7 +115,9 @@ async fn overdue(mut phase: watch::Receiver<Phase>) {
     loop {
         let now = *phase.borrow_and_update();
         let changed = match now {
-            Phase::Waiting { since, allowed } => timeout_at(since + allowed, phase.changed()).await.ok(),
+            Phase::Waiting { since, allowed } => {
+                timeout_at(since + allowed, phase.changed()).await.ok()
+            }
             Phase::Answering => Some(phase.changed().await),
         };
         if !matches!(changed, Some(Ok(()))) {

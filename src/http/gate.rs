@@ -35,7 +35,9 @@ pub enum Refusal {
 impl Refusal {
     pub fn response(self, path: &str) -> Response {
         let (status, message, name, value) = match self {
-            Self::Connection(message) => (StatusCode::FORBIDDEN, message, header::CONNECTION, "close"),
+            Self::Connection(message) => {
+                (StatusCode::FORBIDDEN, message, header::CONNECTION, "close")
+            }
             Self::Password => (
                 StatusCode::UNAUTHORIZED,
                 "a user and password are needed",
@@ -44,7 +46,9 @@ impl Refusal {
             ),
         };
         let mut response = routes::error(path, status, message);
-        response.headers_mut().insert(name, HeaderValue::from_static(value));
+        response
+            .headers_mut()
+            .insert(name, HeaderValue::from_static(value));
         response
     }
 }
@@ -64,9 +68,21 @@ impl Loaded {
         self.files = Files::default();
         let loaded = WebConfig::load(&self.path, &mut self.files).and_then(|new| {
             // A file that is empty or half written is valid, and protects less.
-            let locks = |config: &WebConfig| [config.tls.is_some(), config.needs_certificate, !config.users.is_empty()];
-            let keeps_all = locks(&self.config).into_iter().zip(locks(&new)).all(|(had, has)| has || !had);
-            ensure!(keeps_all, "turning off TLS, client certificates or passwords needs a restart");
+            let locks = |config: &WebConfig| {
+                [
+                    config.tls.is_some(),
+                    config.needs_certificate,
+                    !config.users.is_empty(),
+                ]
+            };
+            let keeps_all = locks(&self.config)
+                .into_iter()
+                .zip(locks(&new))
+                .all(|(had, has)| has || !had);
+            ensure!(
+                keeps_all,
+                "turning off TLS, client certificates or passwords needs a restart"
+            );
             Ok(new)
         });
         match loaded {
@@ -74,7 +90,10 @@ impl Loaded {
                 tracing::info!("reloaded the web configuration");
                 self.config = Arc::new(config);
             }
-            Err(error) => tracing::warn!(cause = format!("{error:#}"), "keeping the previous web configuration"),
+            Err(error) => tracing::warn!(
+                cause = format!("{error:#}"),
+                "keeping the previous web configuration"
+            ),
         }
     }
 }
@@ -87,13 +106,20 @@ pub struct Gate {
 impl Gate {
     pub fn open(path: &Path) -> anyhow::Result<Self> {
         let mut files = Files::default();
-        let config =
-            WebConfig::load(path, &mut files).with_context(|| format!("--web.config.file {}", path.display()))?;
+        let config = WebConfig::load(path, &mut files)
+            .with_context(|| format!("--web.config.file {}", path.display()))?;
         if config.tls.is_none() && config.users.is_empty() {
             tracing::warn!("--web.config.file turns on neither TLS nor passwords");
         }
-        let loaded = Loaded { path: path.into(), files, config: Arc::new(config) };
-        Ok(Self { loaded: Arc::new(Mutex::new(loaded)), passwords: Passwords::default() })
+        let loaded = Loaded {
+            path: path.into(),
+            files,
+            config: Arc::new(config),
+        };
+        Ok(Self {
+            loaded: Arc::new(Mutex::new(loaded)),
+            passwords: Passwords::default(),
+        })
     }
 
     pub(super) async fn config(&self) -> Arc<WebConfig> {
@@ -106,14 +132,27 @@ impl Gate {
         spawn_blocking(refresh).await.unwrap_or(before)
     }
 
-    pub(super) async fn admit(&self, config: &WebConfig, client: &Client, headers: &HeaderMap) -> Result<(), Refusal> {
+    pub(super) async fn admit(
+        &self,
+        config: &WebConfig,
+        client: &Client,
+        headers: &HeaderMap,
+    ) -> Result<(), Refusal> {
         if config.tls.is_some() && client.tls.is_none() {
             return Err(Refusal::Connection("TLS is needed"));
         }
         if config.needs_certificate && !client.has_certificate {
             return Err(Refusal::Connection("a client certificate is needed"));
         }
-        let known = config.users.is_empty() || self.passwords.check(&config.users, client.address, headers).await;
-        if known { Ok(()) } else { Err(Refusal::Password) }
+        let known = config.users.is_empty()
+            || self
+                .passwords
+                .check(&config.users, client.address, headers)
+                .await;
+        if known {
+            Ok(())
+        } else {
+            Err(Refusal::Password)
+        }
     }
 }

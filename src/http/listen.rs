@@ -23,9 +23,22 @@ impl FromStr for ListenAddress {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let parts = text.trim().rsplit_once(':').filter(|(host, _)| !host.contains(':') || host.starts_with('['));
-        let address = parts.and_then(|(host, port)| Some(Self { host: host.into(), port: port.parse().ok()? }));
-        address.ok_or_else(|| ParseError::new(text, "an address such as :10074, 127.0.0.1:10074 or [::1]:10074"))
+        let parts = text
+            .trim()
+            .rsplit_once(':')
+            .filter(|(host, _)| !host.contains(':') || host.starts_with('['));
+        let address = parts.and_then(|(host, port)| {
+            Some(Self {
+                host: host.into(),
+                port: port.parse().ok()?,
+            })
+        });
+        address.ok_or_else(|| {
+            ParseError::new(
+                text,
+                "an address such as :10074, 127.0.0.1:10074 or [::1]:10074",
+            )
+        })
     }
 }
 
@@ -33,15 +46,25 @@ impl ListenAddress {
     pub fn bind(&self) -> anyhow::Result<TcpListener> {
         let Self { host, port } = self;
         let bound = if host.is_empty() {
-            bind((Ipv6Addr::UNSPECIFIED, *port).into(), true).or_else(|error| match error.raw_os_error() {
-                // This kernel has no IPv6.
-                Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL) => bind((Ipv4Addr::UNSPECIFIED, *port).into(), false),
-                _ => Err(error),
+            bind((Ipv6Addr::UNSPECIFIED, *port).into(), true).or_else(|error| {
+                match error.raw_os_error() {
+                    // This kernel has no IPv6.
+                    Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL) => {
+                        bind((Ipv4Addr::UNSPECIFIED, *port).into(), false)
+                    }
+                    _ => Err(error),
+                }
             })
         } else {
             // Like Go's exporters, a name that has both kinds of address means its IPv4 one.
             let addresses = format!("{host}:{port}").to_socket_addrs();
-            addresses.and_then(|all| bind(all.min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::NotFound)?, false))
+            addresses.and_then(|all| {
+                bind(
+                    all.min_by_key(SocketAddr::is_ipv6)
+                        .ok_or(io::ErrorKind::NotFound)?,
+                    false,
+                )
+            })
         };
         bound.with_context(|| format!("cannot listen on {host}:{port}"))
     }

@@ -29,20 +29,39 @@ pub struct Passwords {
 }
 
 fn credentials(headers: &HeaderMap) -> Option<(String, Vec<u8>)> {
-    let (scheme, encoded) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.trim().split_once(' ')?;
-    let mut pair = STANDARD.decode(encoded.trim()).ok().filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+    let (scheme, encoded) = headers
+        .get(header::AUTHORIZATION)?
+        .to_str()
+        .ok()?
+        .trim()
+        .split_once(' ')?;
+    let mut pair = STANDARD
+        .decode(encoded.trim())
+        .ok()
+        .filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
     let password = pair.split_off(pair.iter().position(|byte| *byte == b':')? + 1);
     pair.pop();
     Some((String::from_utf8(pair).ok()?, password))
 }
 
 impl Passwords {
-    pub async fn check(&self, users: &BTreeMap<String, String>, address: IpAddr, headers: &HeaderMap) -> bool {
-        let Some((user, password)) = credentials(headers) else { return false };
+    pub async fn check(
+        &self,
+        users: &BTreeMap<String, String>,
+        address: IpAddr,
+        headers: &HeaderMap,
+    ) -> bool {
+        let Some((user, password)) = credentials(headers) else {
+            return false;
+        };
         let is_user = users.contains_key(&user);
         // An unknown user costs a hash too, or the time of one request would tell who exists.
-        let Some(hash) = users.get(&user).or(users.values().next()).cloned() else { return false };
-        let proof = digest(&SHA256, &[hash.as_bytes(), &password].concat()).as_ref().to_vec();
+        let Some(hash) = users.get(&user).or(users.values().next()).cloned() else {
+            return false;
+        };
+        let proof = digest(&SHA256, &[hash.as_bytes(), &password].concat())
+            .as_ref()
+            .to_vec();
         let is_remembered = async || is_user && self.accepted.lock().await.contains(&proof);
         if is_remembered().await {
             return true;
@@ -74,7 +93,10 @@ impl Passwords {
     async fn queue(&self, group: Group) -> Arc<Mutex<()>> {
         let mut queues = self.queues.lock().await;
         queues.retain(|_, queue| queue.strong_count() > 0);
-        let queue = queues.get(&group).and_then(Weak::upgrade).unwrap_or_default();
+        let queue = queues
+            .get(&group)
+            .and_then(Weak::upgrade)
+            .unwrap_or_default();
         queues.insert(group, Arc::downgrade(&queue));
         queue
     }

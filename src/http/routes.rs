@@ -45,10 +45,18 @@ pub fn router(sampler: Sampler, host: String) -> Router {
         .route(PROBES[1], get(async || "ok\n"))
         .fallback(async |uri: Uri| error(uri.path(), StatusCode::NOT_FOUND, "no such route"))
         .method_not_allowed_fallback(async |uri: Uri| {
-            error(uri.path(), StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD are served")
+            error(
+                uri.path(),
+                StatusCode::METHOD_NOT_ALLOWED,
+                "only GET and HEAD are served",
+            )
         })
         .layer(CompressionLayer::new().quality(CompressionLevel::Fastest))
-        .with_state(Arc::new(App { sampler, host, rendered: Mutex::default() }))
+        .with_state(Arc::new(App {
+            sampler,
+            host,
+            rendered: Mutex::default(),
+        }))
 }
 
 /// JSON under `/api`, and plain text elsewhere.
@@ -56,11 +64,21 @@ pub fn error(path: &str, status: StatusCode, message: &str) -> Response {
     if path.starts_with("/api/") {
         return as_json(status, json::error(message, None));
     }
-    (status, [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")], format!("{message}\n")).into_response()
+    (
+        status,
+        [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")],
+        format!("{message}\n"),
+    )
+        .into_response()
 }
 
 fn as_json(status: StatusCode, document: String) -> Response {
-    (status, [(header::CONTENT_TYPE, "application/json")], document).into_response()
+    (
+        status,
+        [(header::CONTENT_TYPE, "application/json")],
+        document,
+    )
+        .into_response()
 }
 
 fn parameter<T>(
@@ -69,10 +87,19 @@ fn parameter<T>(
     parse: impl Fn(&str) -> Result<T, ParseError>,
 ) -> Result<Option<T>, Box<Response>> {
     let bad = |cause: &dyn ToString| {
-        Box::new(error(uri.path(), StatusCode::BAD_REQUEST, &format!("{name}: {}", cause.to_string())))
+        Box::new(error(
+            uri.path(),
+            StatusCode::BAD_REQUEST,
+            &format!("{name}: {}", cause.to_string()),
+        ))
     };
-    let Query(pairs): Query<Vec<(String, String)>> = Query::try_from_uri(uri).map_err(|cause| bad(&cause))?;
-    match pairs.iter().filter(|(key, _)| key == name).collect::<Vec<_>>()[..] {
+    let Query(pairs): Query<Vec<(String, String)>> =
+        Query::try_from_uri(uri).map_err(|cause| bad(&cause))?;
+    match pairs
+        .iter()
+        .filter(|(key, _)| key == name)
+        .collect::<Vec<_>>()[..]
+    {
         [] => Ok(None),
         [(_, value)] => parse(value).map(Some).map_err(|cause| bad(&cause)),
         _ => Err(bad(&"given more than once")),
@@ -81,8 +108,16 @@ fn parameter<T>(
 
 /// The scraper's timeout, less some time for the reply to reach it.
 fn patience(headers: &HeaderMap) -> Option<Duration> {
-    let seconds = headers.get("x-prometheus-scrape-timeout-seconds")?.to_str().ok()?.trim().parse().ok()?;
-    let timeout = Duration::try_from_secs_f64(seconds).ok().filter(|timeout| !timeout.is_zero())?;
+    let seconds = headers
+        .get("x-prometheus-scrape-timeout-seconds")?
+        .to_str()
+        .ok()?
+        .trim()
+        .parse()
+        .ok()?;
+    let timeout = Duration::try_from_secs_f64(seconds)
+        .ok()
+        .filter(|timeout| !timeout.is_zero())?;
     Some(timeout - (timeout / 4).min(Duration::from_millis(500)))
 }
 
@@ -92,9 +127,13 @@ impl App {
         let threshold = parameter(uri, "free_threshold", str::parse).map_err(|refusal| *refusal)?;
         let snapshot = self.sampler.snapshot(patience(headers)).await;
         Ok(match threshold {
-            Some(threshold) => {
-                self.sampler.assess(snapshot.sample.clone(), Policy { threshold, ..snapshot.policy.clone() })
-            }
+            Some(threshold) => self.sampler.assess(
+                snapshot.sample.clone(),
+                Policy {
+                    threshold,
+                    ..snapshot.policy.clone()
+                },
+            ),
             None => snapshot,
         })
     }
@@ -106,12 +145,22 @@ async fn scrape(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> Re
     if rendered.0.as_ptr() != Arc::as_ptr(&snapshot) {
         *rendered = (Arc::downgrade(&snapshot), metrics::render(&snapshot).into());
     }
-    Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], rendered.1.clone()).into_response())
+    Ok((
+        [(header::CONTENT_TYPE, metrics::CONTENT_TYPE)],
+        rendered.1.clone(),
+    )
+        .into_response())
 }
 
 async fn draw(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> Reply {
     let snapshot = app.snapshot(&uri, &headers).await?;
-    Ok(([(header::CONTENT_SECURITY_POLICY, page::CONTENT_SECURITY_POLICY)], Html(page::render(&snapshot, &app.host)))
+    Ok((
+        [(
+            header::CONTENT_SECURITY_POLICY,
+            page::CONTENT_SECURITY_POLICY,
+        )],
+        Html(page::render(&snapshot, &app.host)),
+    )
         .into_response())
 }
 
@@ -122,12 +171,25 @@ async fn snapshot(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> 
 
 async fn advise(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> Reply {
     let gpus = parameter(&uri, "gpus", Wanted::parse_gpus).map_err(|refusal| *refusal)?;
-    let min_free_bytes = parameter(&uri, "min_free", Wanted::parse_size).map_err(|refusal| *refusal)?;
-    let gpus = gpus.ok_or_else(|| error(uri.path(), StatusCode::BAD_REQUEST, "gpus: say how many, as in ?gpus=2"))?;
-    let wanted = Wanted { gpus, min_free_bytes: min_free_bytes.unwrap_or(0) };
+    let min_free_bytes =
+        parameter(&uri, "min_free", Wanted::parse_size).map_err(|refusal| *refusal)?;
+    let gpus = gpus.ok_or_else(|| {
+        error(
+            uri.path(),
+            StatusCode::BAD_REQUEST,
+            "gpus: say how many, as in ?gpus=2",
+        )
+    })?;
+    let wanted = Wanted {
+        gpus,
+        min_free_bytes: min_free_bytes.unwrap_or(0),
+    };
     let snapshot = app.snapshot(&uri, &headers).await?;
     Ok(match select::pick(&snapshot, wanted) {
         Some(selection) => as_json(StatusCode::OK, json::pick(&selection)),
-        None => as_json(StatusCode::CONFLICT, json::error(&pick::shortage(&snapshot, wanted), Some(&snapshot))),
+        None => as_json(
+            StatusCode::CONFLICT,
+            json::error(&pick::shortage(&snapshot, wanted), Some(&snapshot)),
+        ),
     })
 }

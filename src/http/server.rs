@@ -44,18 +44,32 @@ struct Service {
     gate: Option<Gate>,
 }
 
-pub async fn serve(mut listeners: Vec<TcpListener>, gate: Option<Gate>, sampler: Sampler, host: String) -> Infallible {
-    let service = Arc::new(Service { router: routes::router(sampler, host), gate });
+pub async fn serve(
+    mut listeners: Vec<TcpListener>,
+    gate: Option<Gate>,
+    sampler: Sampler,
+    host: String,
+) -> Infallible {
+    let service = Arc::new(Service {
+        router: routes::router(sampler, host),
+        gate,
+    });
     let (mut connections, mut failing) = (Connections::new(), false);
     loop {
         // A flood at one address must not starve the others.
         listeners.rotate_left(1);
-        let ready =
-            |context: &mut Context<'_>| listeners.iter().map(|each| each.poll_accept(context)).find(Poll::is_ready);
+        let ready = |context: &mut Context<'_>| {
+            listeners
+                .iter()
+                .map(|each| each.poll_accept(context))
+                .find(Poll::is_ready)
+        };
         match poll_fn(|context| ready(context).unwrap_or(Poll::Pending)).await {
             Ok((stream, peer)) => {
                 failing = false;
-                connections.admit(|activity| connection(service.clone(), stream, peer.ip(), activity)).await;
+                connections
+                    .admit(|activity| connection(service.clone(), stream, peer.ip(), activity))
+                    .await;
             }
             Err(error) => {
                 if !std::mem::replace(&mut failing, true) {
@@ -74,14 +88,34 @@ async fn connection(service: Arc<Service>, stream: TcpStream, address: IpAddr, a
         None => None,
     };
     let Some(config) = tls.clone() else {
-        return requests(&service, stream, &Client { address, tls, has_certificate: false }, &activity).await;
+        return requests(
+            &service,
+            stream,
+            &Client {
+                address,
+                tls,
+                has_certificate: false,
+            },
+            &activity,
+        )
+        .await;
     };
     // Boxed, so that plain connections do not carry the room for it.
     let secure = async {
         match TlsAcceptor::from(config).accept(stream).await {
             Ok(stream) => {
                 let has_certificate = stream.get_ref().1.peer_certificates().is_some();
-                requests(&service, stream, &Client { address, tls, has_certificate }, &activity).await;
+                requests(
+                    &service,
+                    stream,
+                    &Client {
+                        address,
+                        tls,
+                        has_certificate,
+                    },
+                    &activity,
+                )
+                .await;
             }
             Err(error) => tracing::debug!(%address, cause = %error, "TLS handshake failed"),
         }
@@ -104,12 +138,23 @@ async fn requests(
         Ok::<_, Infallible>(respond(service, request, client, activity).await)
     });
     let mut http = http1::Builder::new();
-    let _ = http.max_buf_size(MAX_HEADER_BYTES).half_close(true).serve_connection(TokioIo::new(stream), handler).await;
+    let _ = http
+        .max_buf_size(MAX_HEADER_BYTES)
+        .half_close(true)
+        .serve_connection(TokioIo::new(stream), handler)
+        .await;
 }
 
-async fn respond(service: &Service, request: Request<Incoming>, client: &Client, activity: &Activity) -> Response {
+async fn respond(
+    service: &Service,
+    request: Request<Incoming>,
+    client: &Client,
+    activity: &Activity,
+) -> Response {
     let path = request.uri().path().to_owned();
-    let Some(gate) = &service.gate else { return route(service, request, activity).await };
+    let Some(gate) = &service.gate else {
+        return route(service, request, activity).await;
+    };
     let config = gate.config().await;
     let admitted = if routes::PROBES.contains(&path.as_str()) {
         Ok(())
@@ -123,7 +168,9 @@ async fn respond(service: &Service, request: Request<Incoming>, client: &Client,
     response.headers_mut().extend(config.headers.clone());
     // A connection must not outlive the certificates that let it in.
     if client.tls.as_ref().map(Arc::as_ptr) != config.tls.as_ref().map(Arc::as_ptr) {
-        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        response
+            .headers_mut()
+            .insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     response
 }
@@ -133,7 +180,10 @@ async fn route(service: &Service, request: Request<Incoming>, activity: &Activit
         let Ok(response) = service.router.clone().oneshot(request).await;
         // Compressed whole, so that a slow reader holds a few kilobytes and not a compressor.
         let (head, body) = response.into_parts();
-        Response::from_parts(head, Body::from(to_bytes(body, usize::MAX).await.unwrap_or_default()))
+        Response::from_parts(
+            head,
+            Body::from(to_bytes(body, usize::MAX).await.unwrap_or_default()),
+        )
     };
     activity.answering(answer).await
 }

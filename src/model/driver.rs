@@ -39,7 +39,14 @@ pub struct Driver {
 impl Driver {
     pub fn without_gpus(status: NvmlStatus) -> Self {
         let (device_files, xids) = Default::default();
-        Self { status, problem: None, versions: None, slots: Vec::new(), device_files, xids }
+        Self {
+            status,
+            problem: None,
+            versions: None,
+            slots: Vec::new(),
+            device_files,
+            xids,
+        }
     }
 }
 
@@ -103,7 +110,8 @@ pub struct Identity {
 
 impl Identity {
     pub fn is_same_card(&self, other: &Self) -> bool {
-        (self.uuid.is_some() && self.uuid == other.uuid) || (self.address.is_some() && self.address == other.address)
+        (self.uuid.is_some() && self.uuid == other.uuid)
+            || (self.address.is_some() && self.address == other.address)
     }
 }
 
@@ -166,7 +174,10 @@ pub struct Usage {
 impl Usage {
     /// Every listed process. One that is in several lists comes several times.
     pub fn processes(&self) -> impl Iterator<Item = &Process> {
-        [&self.compute, &self.mps_clients, &self.graphics].into_iter().flatten().flatten()
+        [&self.compute, &self.mps_clients, &self.graphics]
+            .into_iter()
+            .flatten()
+            .flatten()
     }
 }
 

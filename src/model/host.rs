@@ -23,7 +23,11 @@ pub struct Ram {
 
 impl Ram {
     pub fn unread(gap: Gap) -> Self {
-        Self { total_bytes: Err(gap.clone()), free_bytes: Err(gap.clone()), available_bytes: Err(gap) }
+        Self {
+            total_bytes: Err(gap.clone()),
+            free_bytes: Err(gap.clone()),
+            available_bytes: Err(gap),
+        }
     }
 }
 
@@ -64,9 +68,17 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub const NONE: Self = Self { cpus: Ok(None), memory_nodes: Ok(None), quota_pus: Ok(None) };
+    pub const NONE: Self = Self {
+        cpus: Ok(None),
+        memory_nodes: Ok(None),
+        quota_pus: Ok(None),
+    };
 
     pub fn unread(gap: Gap) -> Self {
-        Self { cpus: Err(gap.clone()), memory_nodes: Err(gap.clone()), quota_pus: Err(gap) }
+        Self {
+            cpus: Err(gap.clone()),
+            memory_nodes: Err(gap.clone()),
+            quota_pus: Err(gap),
+        }
     }
 }

@@ -27,9 +27,15 @@ impl IdSet {
     pub fn from_mask(text: &str) -> Result<Self, ParseError> {
         let mut set = Self::default();
         for (position, group) in (0..).step_by(32).zip(text.trim().rsplit(',')) {
-            let bits = u32::from_str_radix(group, 16).ok().filter(|_| position < ID_LIMIT);
+            let bits = u32::from_str_radix(group, 16)
+                .ok()
+                .filter(|_| position < ID_LIMIT);
             let bits = bits.ok_or_else(|| ParseError::new(text, "a hexadecimal CPU mask"))?;
-            set.extend((0..32).filter(|bit| bits >> bit & 1 == 1).map(|bit| position + bit));
+            set.extend(
+                (0..32)
+                    .filter(|bit| bits >> bit & 1 == 1)
+                    .map(|bit| position + bit),
+            );
         }
         Ok(set)
     }
@@ -40,7 +46,9 @@ impl IdSet {
     }
 
     pub fn contains(&self, id: u32) -> bool {
-        self.0.get(id as usize / 64).is_some_and(|word| word >> (id % 64) & 1 == 1)
+        self.0
+            .get(id as usize / 64)
+            .is_some_and(|word| word >> (id % 64) & 1 == 1)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -52,8 +60,15 @@ impl IdSet {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = u32> + '_ {
-        let words = (0..).step_by(64).zip(&self.0).filter(|(_, word)| **word != 0);
-        words.flat_map(|(base, word)| (0..64).filter(move |bit| word >> bit & 1 == 1).map(move |bit| base + bit))
+        let words = (0..)
+            .step_by(64)
+            .zip(&self.0)
+            .filter(|(_, word)| **word != 0);
+        words.flat_map(|(base, word)| {
+            (0..64)
+                .filter(move |bit| word >> bit & 1 == 1)
+                .map(move |bit| base + bit)
+        })
     }
 
     pub fn intersection(&self, other: &Self) -> Self {
@@ -68,7 +83,11 @@ impl IdSet {
         let words = first as usize / 64..=last as usize / 64;
         self.0.resize(self.0.len().max(words.end() + 1), 0);
         for word in words.clone() {
-            let low = if word == *words.start() { first % 64 } else { 0 };
+            let low = if word == *words.start() {
+                first % 64
+            } else {
+                0
+            };
             let high = if word == *words.end() { last % 64 } else { 63 };
             self.0[word] |= (u64::MAX << low) & (u64::MAX >> (63 - high));
         }
@@ -100,8 +119,15 @@ impl FromStr for IdSet {
         for range in list.split(',').filter(|_| !list.is_empty()) {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             match (first.trim().parse(), last.trim().parse()) {
-                (Ok(first), Ok(last)) if first <= last && last < ID_LIMIT => set.insert_range(first, last),
-                _ => return Err(ParseError::new(range, "an id or a range of ids below 65536")),
+                (Ok(first), Ok(last)) if first <= last && last < ID_LIMIT => {
+                    set.insert_range(first, last)
+                }
+                _ => {
+                    return Err(ParseError::new(
+                        range,
+                        "an id or a range of ids below 65536",
+                    ));
+                }
             }
         }
         Ok(set)

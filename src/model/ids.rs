@@ -13,7 +13,10 @@ pub struct ParseError {
 
 impl ParseError {
     pub fn new(found: &str, expected: &'static str) -> Self {
-        Self { found: found.chars().take(80).collect(), expected }
+        Self {
+            found: found.chars().take(80).collect(),
+            expected,
+        }
     }
 }
 
@@ -45,7 +48,9 @@ impl FromStr for PciAddress {
     /// The domain may be left out, as `lspci` does.
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let hex = |field: &str, max: u32| {
-            u32::from_str_radix(field, 16).ok().filter(|value| *value <= max && !field.starts_with('+'))
+            u32::from_str_radix(field, 16)
+                .ok()
+                .filter(|value| *value <= max && !field.starts_with('+'))
         };
         let parse = || {
             let (rest, function) = text.trim().rsplit_once('.')?;
@@ -64,7 +69,11 @@ impl FromStr for PciAddress {
 
 impl fmt::Display for PciAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:04x}:{:02x}:{:02x}.{:x}", self.domain, self.bus, self.device, self.function)
+        write!(
+            f,
+            "{:04x}:{:02x}:{:02x}.{:x}",
+            self.domain, self.bus, self.device, self.function
+        )
     }
 }
 
@@ -74,7 +83,9 @@ pub struct GpuUuid(pub String);
 
 impl GpuUuid {
     pub fn starts_with(&self, prefix: &str) -> bool {
-        self.0.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix))
+        self.0
+            .get(..prefix.len())
+            .is_some_and(|start| start.eq_ignore_ascii_case(prefix))
     }
 }
 
@@ -114,17 +125,21 @@ impl DeviceName {
     pub fn from_uuid(text: &str) -> Option<Self> {
         let is_uuid = |text: &str, kind: &str| {
             let rest = text.strip_prefix(kind);
-            rest.is_some_and(|rest| !rest.is_empty() && rest.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-'))
+            rest.is_some_and(|rest| {
+                !rest.is_empty() && rest.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-')
+            })
         };
         let text = text.to_ascii_lowercase();
         match text.split('/').collect::<Vec<_>>()[..] {
             [uuid] if is_uuid(uuid, "gpu-") => Some(Self::Card(CardName::Uuid(uuid.into()))),
             [uuid] if is_uuid(uuid, "mig-") => Some(Self::Slice(uuid.into())),
-            [parent, gpu_instance, compute_instance] if is_uuid(parent, "mig-gpu-") => Some(Self::Instance {
-                card: CardName::Uuid(parent["mig-".len()..].into()),
-                gpu_instance: gpu_instance.parse().ok()?,
-                compute_instance: Some(compute_instance.parse().ok()?),
-            }),
+            [parent, gpu_instance, compute_instance] if is_uuid(parent, "mig-gpu-") => {
+                Some(Self::Instance {
+                    card: CardName::Uuid(parent["mig-".len()..].into()),
+                    gpu_instance: gpu_instance.parse().ok()?,
+                    compute_instance: Some(compute_instance.parse().ok()?),
+                })
+            }
             _ => None,
         }
     }
@@ -133,14 +148,18 @@ impl DeviceName {
     /// `/gi<k>` for a slice and `/vgpu<m>` when shared.
     pub fn from_device_id(id: &str) -> Option<Self> {
         let id = id.trim();
-        let id = id.split_once("::").or_else(|| id.split_once("/vgpu")).map_or(id, |(device, _share)| device);
+        let id = id
+            .split_once("::")
+            .or_else(|| id.split_once("/vgpu"))
+            .map_or(id, |(device, _share)| device);
         // Some sharing plugins append `-<n>` to the UUID.
         let id = id
             .split_at_checked(UUID_LENGTH)
             .filter(|(_, share)| share.starts_with('-') && !share.contains('/'))
             .map_or(id, |(uuid, _)| uuid);
         let Some(rest) = id.strip_prefix("nvidia") else {
-            return Self::from_uuid(id).or_else(|| Some(Self::Card(CardName::Address(id.parse().ok()?))));
+            return Self::from_uuid(id)
+                .or_else(|| Some(Self::Card(CardName::Address(id.parse().ok()?))));
         };
         Some(match rest.split_once("/gi") {
             None => Self::Card(CardName::Minor(rest.parse().ok()?)),

@@ -11,4 +11,7 @@ mod sample;
 mod snapshot;
 mod verdict;
 
-pub use {driver::*, host::*, id_set::*, ids::*, owners::*, pci::*, policy::*, sample::*, snapshot::*, verdict::*};
+pub use {
+    driver::*, host::*, id_set::*, ids::*, owners::*, pci::*, policy::*, sample::*, snapshot::*,
+    verdict::*,
+};

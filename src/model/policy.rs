@@ -25,7 +25,8 @@ impl Threshold {
     }
 
     pub fn is_free(self, memory: &GpuMemory) -> bool {
-        u128::from(memory.free_bytes) * 1_000_000_000 > u128::from(self.0) * u128::from(memory.total_bytes)
+        u128::from(memory.free_bytes) * 1_000_000_000
+            > u128::from(self.0) * u128::from(memory.total_bytes)
     }
 }
 
@@ -35,10 +36,18 @@ impl FromStr for Threshold {
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let text = text.trim();
         let signed = text.strip_suffix('%');
-        let percent = signed.unwrap_or(text).trim().parse::<f64>().ok().filter(|p| (0.0..=100.0).contains(p));
+        let percent = signed
+            .unwrap_or(text)
+            .trim()
+            .parse::<f64>()
+            .ok()
+            .filter(|p| (0.0..=100.0).contains(p));
         let percent = percent.ok_or_else(|| ParseError::new(text, "a percentage from 0 to 100"))?;
         if signed.is_none() && percent > 0.0 && percent <= 1.0 {
-            return Err(ParseError::new(text, "clear: write 90 for nine tenths, or add % for one percent or less"));
+            return Err(ParseError::new(
+                text,
+                "clear: write 90 for nine tenths, or add % for one percent or less",
+            ));
         }
         Ok(Self((percent * 1e7).round() as u32))
     }
@@ -69,14 +78,27 @@ impl Visibility {
     }
 
     pub fn parse_task_spooler(text: &str) -> Result<Vec<u32>, ParseError> {
-        let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
-        entries.map(|entry| entry.parse().map_err(|_| ParseError::new(entry, "a GPU index"))).collect()
+        let entries = text
+            .split(',')
+            .map(str::trim)
+            .filter(|entry| !entry.is_empty());
+        entries
+            .map(|entry| {
+                entry
+                    .parse()
+                    .map_err(|_| ParseError::new(entry, "a GPU index"))
+            })
+            .collect()
     }
 
     pub fn parse_cuda(text: &str) -> Vec<DeviceName> {
         // CUDA reads an index as strtoul does: `1st` is 1.
         let index = |entry: &str| {
-            let digits = entry.strip_prefix('+').unwrap_or(entry).split(|c: char| !c.is_ascii_digit()).next()?;
+            let digits = entry
+                .strip_prefix('+')
+                .unwrap_or(entry)
+                .split(|c: char| !c.is_ascii_digit())
+                .next()?;
             Some(DeviceName::Card(CardName::Index(digits.parse().ok()?)))
         };
         text.split(',')
@@ -97,14 +119,27 @@ impl FromStr for Mask {
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let entry = |entry: &str| {
-            let card = entry.parse().map(CardName::Index).ok().or_else(|| entry.parse().map(CardName::Address).ok());
-            let name = card.map(DeviceName::Card).or_else(|| DeviceName::from_uuid(entry));
-            name.ok_or_else(|| ParseError::new(entry, "an index, a GPU or MIG UUID, or a PCI address"))
+            let card = entry
+                .parse()
+                .map(CardName::Index)
+                .ok()
+                .or_else(|| entry.parse().map(CardName::Address).ok());
+            let name = card
+                .map(DeviceName::Card)
+                .or_else(|| DeviceName::from_uuid(entry));
+            name.ok_or_else(|| {
+                ParseError::new(entry, "an index, a GPU or MIG UUID, or a PCI address")
+            })
         };
         match text.trim().to_ascii_lowercase().as_str() {
             "all" => Ok(Self::All),
             "none" => Ok(Self::Only(Vec::new())),
-            _ => text.split(',').map(str::trim).map(entry).collect::<Result<_, _>>().map(Self::Only),
+            _ => text
+                .split(',')
+                .map(str::trim)
+                .map(entry)
+                .collect::<Result<_, _>>()
+                .map(Self::Only),
         }
     }
 }

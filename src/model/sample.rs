@@ -9,7 +9,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Allocation, Bus, Claims, CpuSet, Cpus, Driver, IdSet, Limits, Node, NodeId, NodeSet, NvmlStatus, Ram, Scheduler,
+    Allocation, Bus, Claims, CpuSet, Cpus, Driver, IdSet, Limits, Node, NodeId, NodeSet,
+    NvmlStatus, Ram, Scheduler,
 };
 
 /// A value, or the reason there is none.
@@ -35,7 +36,10 @@ pub enum Gap {
 
 /// The gap of a reading that should have been there.
 pub fn failure<T>(reading: &Reading<T>) -> Option<&Gap> {
-    reading.as_ref().err().filter(|gap| **gap != Gap::Unsupported)
+    reading
+        .as_ref()
+        .err()
+        .filter(|gap| **gap != Gap::Unsupported)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
@@ -111,12 +115,26 @@ impl Sample {
     }
 
     pub fn node(&self, id: NodeId) -> Option<&Node> {
-        self.nodes().get(self.nodes().binary_search_by_key(&id, |node| node.id).ok()?)
+        self.nodes().get(
+            self.nodes()
+                .binary_search_by_key(&id, |node| node.id)
+                .ok()?,
+        )
     }
 
     /// The cores with at least one PU in the set; unknown where the machine describes no cores.
     pub fn cores_in(&self, set: &CpuSet) -> Option<usize> {
-        let core_of = &self.cpus.as_ref().ok().filter(|cpus| cpus.cores > 0)?.core_of;
-        Some(set.iter().filter_map(|pu| core_of.get(&pu).copied()).collect::<IdSet>().len())
+        let core_of = &self
+            .cpus
+            .as_ref()
+            .ok()
+            .filter(|cpus| cpus.cores > 0)?
+            .core_of;
+        Some(
+            set.iter()
+                .filter_map(|pu| core_of.get(&pu).copied())
+                .collect::<IdSet>()
+                .len(),
+        )
     }
 }

@@ -6,8 +6,8 @@ use std::{
 };
 
 use super::{
-    CpuSet, GpuMemory, Identity, Link, Node, NodeId, NodeSet, NvmlStatus, PciAddress, Policy, Readings, Reason, Sample,
-    SliceReadings, Verdict, Workload, XidCount,
+    CpuSet, GpuMemory, Identity, Link, Node, NodeId, NodeSet, NvmlStatus, PciAddress, Policy,
+    Readings, Reason, Sample, SliceReadings, Verdict, Workload, XidCount,
 };
 
 #[derive(Clone, Debug)]
@@ -31,7 +31,12 @@ impl Snapshot {
     /// Visible and not lost; unknown if neither the bus nor the driver could be read.
     pub fn present_gpus(&self) -> Option<usize> {
         let known = self.sample.bus.is_ok() || self.nvml_status == NvmlStatus::Ok;
-        known.then(|| self.gpus.iter().filter(|gpu| !gpu.verdict.has(Reason::Lost)).count())
+        known.then(|| {
+            self.gpus
+                .iter()
+                .filter(|gpu| !gpu.verdict.has(Reason::Lost))
+                .count()
+        })
     }
 
     pub fn node_kind(&self, node: &Node) -> NodeKind {
@@ -46,7 +51,10 @@ impl Snapshot {
 
     /// The known paths from a GPU to the others.
     pub fn paths(&self, gpu: &Gpu) -> impl Iterator<Item = (PciAddress, Link)> {
-        self.gpus.iter().zip(&gpu.links).filter_map(|(peer, link)| peer.identity.address.zip(*link))
+        self.gpus
+            .iter()
+            .zip(&gpu.links)
+            .filter_map(|(peer, link)| peer.identity.address.zip(*link))
     }
 
     /// The part of these CPUs that is accessible.
@@ -98,8 +106,14 @@ impl Gpu {
     /// How messages name it: `GPU 3 (0000:3b:00.0)`.
     pub fn label(&self) -> String {
         let Identity { address, uuid, .. } = &*self.identity;
-        let id = address.map(|a| a.to_string()).or_else(|| Some(uuid.as_ref()?.to_string())).unwrap_or_default();
-        self.index.map_or_else(|| format!("GPU {id}"), |index| format!("GPU {index} ({id})"))
+        let id = address
+            .map(|a| a.to_string())
+            .or_else(|| Some(uuid.as_ref()?.to_string()))
+            .unwrap_or_default();
+        self.index.map_or_else(
+            || format!("GPU {id}"),
+            |index| format!("GPU {index} ({id})"),
+        )
     }
 }
 

@@ -50,10 +50,11 @@ impl Reason {
         match self {
             Lost | Hung | ResetRequired | MemoryFault | Xid | Fabric => State::Faulty,
             Prohibited | Mig | Passthrough | OtherDriver | Unlicensed => State::Disabled,
-            Memory | Processes | Exclusive | UnattributedMemory | Allocated | Claimed => State::Busy,
-            NoDriver | DriverMismatch | Denied | DriverHung | Unreadable | Unsupported | AllocationUnknown => {
-                State::Unknown
+            Memory | Processes | Exclusive | UnattributedMemory | Allocated | Claimed => {
+                State::Busy
             }
+            NoDriver | DriverMismatch | Denied | DriverHung | Unreadable | Unsupported
+            | AllocationUnknown => State::Unknown,
         }
     }
 }
@@ -67,7 +68,11 @@ pub struct Verdict {
 
 impl Verdict {
     pub fn state(&self) -> State {
-        self.reasons.iter().map(|reason| reason.state()).min().unwrap_or(State::Available)
+        self.reasons
+            .iter()
+            .map(|reason| reason.state())
+            .min()
+            .unwrap_or(State::Available)
     }
 
     pub fn is_available(&self) -> bool {
@@ -83,6 +88,10 @@ impl std::fmt::Display for Verdict {
     /// `busy (memory, processes)`
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let reasons: Vec<String> = self.reasons.iter().map(Reason::to_string).collect();
-        if reasons.is_empty() { self.state().fmt(f) } else { write!(f, "{} ({})", self.state(), reasons.join(", ")) }
+        if reasons.is_empty() {
+            self.state().fmt(f)
+        } else {
+            write!(f, "{} ({})", self.state(), reasons.join(", "))
+        }
     }
 }

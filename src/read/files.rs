@@ -19,7 +19,11 @@ pub fn failed(path: &Path, cause: impl Display) -> Gap {
 }
 
 pub fn gap(path: &Path, error: io::Error) -> Gap {
-    if error.kind() == io::ErrorKind::NotFound { Gap::Unsupported } else { failed(path, error) }
+    if error.kind() == io::ErrorKind::NotFound {
+        Gap::Unsupported
+    } else {
+        failed(path, error)
+    }
 }
 
 /// Turns "absent" into `None`.
@@ -38,8 +42,12 @@ pub fn required<T>(path: &Path, reading: Reading<T>) -> Reading<T> {
 /// The first `limit` bytes.
 pub fn head(path: &Path, limit: u64) -> Reading<Vec<u8>> {
     let mut bytes = Vec::with_capacity(limit.min(4096) as usize);
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-    file.and_then(|file| file.take(limit).read_to_end(&mut bytes)).map_err(|error| gap(path, error))?;
+    let file = File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path);
+    file.and_then(|file| file.take(limit).read_to_end(&mut bytes))
+        .map_err(|error| gap(path, error))?;
     Ok(bytes)
 }
 
@@ -55,7 +63,10 @@ pub fn text(path: &Path) -> Reading<String> {
     text_up_to(path, SMALL_FILE_BYTES)
 }
 
-pub fn parse_with<T, E: Display>(path: &Path, parse: impl FnOnce(&str) -> Result<T, E>) -> Reading<T> {
+pub fn parse_with<T, E: Display>(
+    path: &Path,
+    parse: impl FnOnce(&str) -> Result<T, E>,
+) -> Reading<T> {
     // Some kernels end a sysfs file with a NUL.
     parse(text(path)?.trim_end_matches('\0').trim()).map_err(|error| failed(path, error))
 }
@@ -67,8 +78,10 @@ pub fn parse<T: FromStr<Err: Display>>(path: &Path) -> Reading<T> {
 /// The names in a folder, sorted.
 pub fn names(path: &Path) -> Reading<Vec<String>> {
     const LIMIT: usize = 65_536;
-    let name = |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
-    let names: io::Result<Vec<String>> = fs::read_dir(path).and_then(|dir| dir.take(LIMIT + 1).map(name).collect());
+    let name =
+        |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
+    let names: io::Result<Vec<String>> =
+        fs::read_dir(path).and_then(|dir| dir.take(LIMIT + 1).map(name).collect());
     let mut names = names.map_err(|error| gap(path, error))?;
     if names.len() > LIMIT {
         return Err(failed(path, format_args!("more than {LIMIT} entries")));
@@ -79,5 +92,7 @@ pub fn names(path: &Path) -> Reading<Vec<String>> {
 
 /// The value of the first line that reads `key: value`.
 pub fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
-    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':')).map(str::trim)
+    text.lines()
+        .find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))
+        .map(str::trim)
 }

@@ -13,7 +13,11 @@ pub struct GpuNodeReader {
 
 impl GpuNodeReader {
     pub fn new(root: &Path) -> Self {
-        Self { folder: root.join("proc/driver/nvidia/gpus"), loaded_for: NodeSet::default(), nodes: NodeSet::default() }
+        Self {
+            folder: root.join("proc/driver/nvidia/gpus"),
+            loaded_for: NodeSet::default(),
+            nodes: NodeSet::default(),
+        }
     }
 
     /// `candidates` are the nodes with memory and no CPUs; the answer changes only with them.
@@ -21,8 +25,11 @@ impl GpuNodeReader {
         if candidates != self.loaded_for {
             let mut nodes = NodeSet::default();
             for card in files::optional(files::names(&self.folder))?.unwrap_or_default() {
-                let status = files::optional(files::text(&self.folder.join(card).join("numa_status")))?;
-                nodes.extend(status.and_then(|status| files::field(&status, "Node")?.parse::<u32>().ok()));
+                let status =
+                    files::optional(files::text(&self.folder.join(card).join("numa_status")))?;
+                nodes.extend(
+                    status.and_then(|status| files::field(&status, "Node")?.parse::<u32>().ok()),
+                );
             }
             (self.loaded_for, self.nodes) = (candidates, nodes);
         }

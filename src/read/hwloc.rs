@@ -20,10 +20,15 @@ use crate::model::{CpuSet, Cpus, Gap, Reading};
 /// # Safety
 /// No other thread may exist.
 pub unsafe fn prepare_environment(root: &Path) {
-    let inherited = env::vars_os().map(|(name, _)| name).filter(|name| name.as_encoded_bytes().starts_with(b"HWLOC_"));
+    let inherited = env::vars_os()
+        .map(|(name, _)| name)
+        .filter(|name| name.as_encoded_bytes().starts_with(b"HWLOC_"));
     // SAFETY: the caller has no other thread that could read the environment.
     unsafe {
-        inherited.collect::<Vec<_>>().into_iter().for_each(|name| env::remove_var(name));
+        inherited
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|name| env::remove_var(name));
         // Plugins could load NVML into this process.
         env::set_var("HWLOC_PLUGINS_PATH", "");
         env::set_var("HWLOC_HIDE_ERRORS", "2");
@@ -35,28 +40,51 @@ pub unsafe fn prepare_environment(root: &Path) {
 
 pub(super) fn builder() -> anyhow::Result<TopologyBuilder> {
     let flags = BuildFlags::INCLUDE_DISALLOWED | BuildFlags::DONT_CHANGE_BINDING;
-    Ok(Topology::builder().with_flags(flags)?.with_cpu_cache_type_filter(TypeFilter::KeepNone)?)
+    Ok(Topology::builder()
+        .with_flags(flags)?
+        .with_cpu_cache_type_filter(TypeFilter::KeepNone)?)
 }
 
 /// An hwloc set can be infinite.
 pub(super) fn ids(set: impl Iterator<Item = impl Into<usize>>) -> CpuSet {
-    set.map_while(|id| u16::try_from(id.into()).ok()).map(u32::from).collect()
+    set.map_while(|id| u16::try_from(id.into()).ok())
+        .map(u32::from)
+        .collect()
 }
 
 pub(super) fn cpus_of(object: &TopologyObject) -> CpuSet {
-    object.cpuset().map(|set| ids(set.iter_set())).unwrap_or_default()
+    object
+        .cpuset()
+        .map(|set| ids(set.iter_set()))
+        .unwrap_or_default()
 }
 
 pub(super) fn cpus(topology: &Topology) -> Reading<Arc<Cpus>> {
     // A core or package may be an empty shell around offline CPUs.
-    let sets = |kind: ObjectType| topology.objects_with_type(kind).map(cpus_of).filter(|set| !set.is_empty());
-    let online: CpuSet = sets(ObjectType::PU).filter_map(|pu| pu.iter().next()).collect();
+    let sets = |kind: ObjectType| {
+        topology
+            .objects_with_type(kind)
+            .map(cpus_of)
+            .filter(|set| !set.is_empty())
+    };
+    let online: CpuSet = sets(ObjectType::PU)
+        .filter_map(|pu| pu.iter().next())
+        .collect();
     if online.is_empty() {
         return Err(Gap::Unsupported);
     }
     let cores: Vec<CpuSet> = sets(ObjectType::Core).collect();
-    let core_of = cores.iter().zip(0..).flat_map(|(pus, core)| pus.iter().map(move |pu| (pu, core))).collect();
-    Ok(Arc::new(Cpus { online, packages: sets(ObjectType::Package).collect(), cores: cores.len(), core_of }))
+    let core_of = cores
+        .iter()
+        .zip(0..)
+        .flat_map(|(pus, core)| pus.iter().map(move |pu| (pu, core)))
+        .collect();
+    Ok(Arc::new(Cpus {
+        online,
+        packages: sets(ObjectType::Package).collect(),
+        cores: cores.len(),
+        core_of,
+    }))
 }
 
 pub struct CpuReader {
@@ -67,7 +95,10 @@ pub struct CpuReader {
 
 impl CpuReader {
     pub fn new(root: &Path) -> Self {
-        Self { root: root.into(), loaded: None }
+        Self {
+            root: root.into(),
+            loaded: None,
+        }
     }
 
     pub fn read(&mut self) -> Reading<Arc<Cpus>> {
@@ -92,21 +123,39 @@ fn check_cpus(folder: &Path, online: &CpuSet) -> Reading<()> {
     for cpu in online.iter() {
         let path = |name: &str| folder.join(format!("cpu{cpu}/topology/{name}"));
         let mask = |name: &str| files::optional(files::parse_with(&path(name), CpuSet::from_mask));
-        for (name, older_name) in [("core_cpus", "thread_siblings"), ("package_cpus", "core_siblings")] {
-            let Some(siblings) = mask(name)?.map_or_else(|| mask(older_name), |mask| Ok(Some(mask)))? else { continue };
+        for (name, older_name) in [
+            ("core_cpus", "thread_siblings"),
+            ("package_cpus", "core_siblings"),
+        ] {
+            let Some(siblings) =
+                mask(name)?.map_or_else(|| mask(older_name), |mask| Ok(Some(mask)))?
+            else {
+                continue;
+            };
             if !siblings.contains(cpu) {
                 return Err(files::failed(&path(name), "it lacks its own CPU"));
             }
             described = true;
         }
-        ["die_cpus", "cluster_cpus"].into_iter().try_for_each(|name| mask(name).map(drop))?;
+        ["die_cpus", "cluster_cpus"]
+            .into_iter()
+            .try_for_each(|name| mask(name).map(drop))?;
     }
-    if described { Ok(()) } else { Err(files::failed(folder, "no online CPU has a topology")) }
+    if described {
+        Ok(())
+    } else {
+        Err(files::failed(folder, "no online CPU has a topology"))
+    }
 }
 
 /// hwloc reads these whole too.
 fn check_nodes(root: &Path) -> Reading<()> {
     let nodes = numa::online_nodes(root)?;
-    let mut names = nodes.iter().map(|node| format!("node{node}/cpumap")).chain(["online".into()]);
-    names.try_for_each(|name| files::optional(files::text(&root.join(numa::NODES).join(name))).map(drop))
+    let mut names = nodes
+        .iter()
+        .map(|node| format!("node{node}/cpumap"))
+        .chain(["online".into()]);
+    names.try_for_each(|name| {
+        files::optional(files::text(&root.join(numa::NODES).join(name))).map(drop)
+    })
 }

@@ -10,4 +10,10 @@ macro_rules! fail {
     )*};
 }
 
-fail!(udev_new, udev_unref, udev_device_new_from_subsystem_sysname, udev_device_get_property_value, udev_device_unref);
+fail!(
+    udev_new,
+    udev_unref,
+    udev_device_new_from_subsystem_sysname,
+    udev_device_get_property_value,
+    udev_device_unref
+);

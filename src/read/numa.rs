@@ -21,14 +21,20 @@ pub(super) fn online_cpus(root: &Path) -> Reading<CpuSet> {
     files::optional(files::parse(&folder.join("online")))?.map_or_else(
         || {
             let ids = numbered(&files::required(&folder, files::names(&folder))?, "cpu");
-            Ok(ids.iter().filter(|id| files::parse(&folder.join(format!("cpu{id}/online"))) != Ok(0)).collect())
+            Ok(ids
+                .iter()
+                .filter(|id| files::parse(&folder.join(format!("cpu{id}/online"))) != Ok(0))
+                .collect())
         },
         Ok,
     )
 }
 
 fn numbered(names: &[String], prefix: &str) -> IdSet {
-    names.iter().filter_map(|name| name.strip_prefix(prefix)?.parse().ok()).collect()
+    names
+        .iter()
+        .filter_map(|name| name.strip_prefix(prefix)?.parse().ok())
+        .collect()
 }
 
 /// What changes only when CPUs or nodes come and go.
@@ -46,7 +52,11 @@ pub struct NumaReader {
 
 impl NumaReader {
     pub fn new(root: &Path) -> Self {
-        Self { root: root.into(), loaded_for: None, fixed: Vec::new() }
+        Self {
+            root: root.into(),
+            loaded_for: None,
+            fixed: Vec::new(),
+        }
     }
 
     pub fn read(&mut self) -> Reading<Vec<Node>> {
@@ -54,13 +64,23 @@ impl NumaReader {
         let flat = online.0.is_empty();
         if self.loaded_for.as_ref() != Some(&online) {
             self.fixed = self.load(&online.0, &online.1)?;
-            let whole =
-                self.fixed.iter().all(|f| failure(&f.node.cpus).is_none() && failure(&f.node.distances).is_none());
+            let whole = self
+                .fixed
+                .iter()
+                .all(|f| failure(&f.node.cpus).is_none() && failure(&f.node.distances).is_none());
             self.loaded_for = whole.then_some(online);
         }
         let node = |fixed: &Fixed| Node {
-            ram: memory::read(&if flat { self.root.join("proc/meminfo") } else { fixed.folder.join("meminfo") }),
-            huge_pages: fixed.huge_page_sizes_kib.iter().filter_map(|kib| huge_pages(&fixed.folder, *kib)).collect(),
+            ram: memory::read(&if flat {
+                self.root.join("proc/meminfo")
+            } else {
+                fixed.folder.join("meminfo")
+            }),
+            huge_pages: fixed
+                .huge_page_sizes_kib
+                .iter()
+                .filter_map(|kib| huge_pages(&fixed.folder, *kib))
+                .collect(),
             ..fixed.node.clone()
         };
         Ok(self.fixed.iter().map(node).collect())
@@ -78,8 +98,8 @@ impl NumaReader {
         }
         let load = |id: u32| {
             let folder = self.root.join(NODES).join(format!("node{id}"));
-            let cpus =
-                node_cpus(&folder).and_then(|cpus| Ok(cpus.intersection(online_cpus.as_ref().map_err(Gap::clone)?)));
+            let cpus = node_cpus(&folder)
+                .and_then(|cpus| Ok(cpus.intersection(online_cpus.as_ref().map_err(Gap::clone)?)));
             let distances = distances(&folder, nodes);
             fixed(NodeId(id), folder, cpus, distances)
         };
@@ -87,29 +107,61 @@ impl NumaReader {
     }
 }
 
-fn fixed(id: NodeId, folder: PathBuf, cpus: Reading<CpuSet>, distances: Reading<Vec<(NodeId, u64)>>) -> Reading<Fixed> {
+fn fixed(
+    id: NodeId,
+    folder: PathBuf,
+    cpus: Reading<CpuSet>,
+    distances: Reading<Vec<(NodeId, u64)>>,
+) -> Reading<Fixed> {
     let pools = files::optional(files::names(&folder.join("hugepages")))?.unwrap_or_default();
-    let size = |name: &String| name.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse().ok();
-    let node = Node { id, cpus, ram: Ram::unread(Gap::Late), huge_pages: Vec::new(), distances };
-    Ok(Fixed { node, folder, huge_page_sizes_kib: pools.iter().filter_map(size).collect() })
+    let size = |name: &String| {
+        name.strip_prefix("hugepages-")?
+            .strip_suffix("kB")?
+            .parse()
+            .ok()
+    };
+    let node = Node {
+        id,
+        cpus,
+        ram: Ram::unread(Gap::Late),
+        huge_pages: Vec::new(),
+        distances,
+    };
+    Ok(Fixed {
+        node,
+        folder,
+        huge_page_sizes_kib: pools.iter().filter_map(size).collect(),
+    })
 }
 
 fn node_cpus(folder: &Path) -> Reading<CpuSet> {
     let list = folder.join("cpulist");
-    let mask = || files::required(&list, files::parse_with(&folder.join("cpumap"), CpuSet::from_mask));
+    let mask = || {
+        files::required(
+            &list,
+            files::parse_with(&folder.join("cpumap"), CpuSet::from_mask),
+        )
+    };
     files::optional(files::parse(&list))?.map_or_else(mask, Ok)
 }
 
 /// A row has one entry for each online node, whatever their ids.
 fn distances(folder: &Path, nodes: &NodeSet) -> Reading<Vec<(NodeId, u64)>> {
-    let row: Vec<u64> =
-        files::parse_with(&folder.join("distance"), |row| row.split_whitespace().map(str::parse).collect())?;
-    if row.len() == nodes.len() { Ok(nodes.iter().map(NodeId).zip(row).collect()) } else { Err(Gap::Unsupported) }
+    let row: Vec<u64> = files::parse_with(&folder.join("distance"), |row| {
+        row.split_whitespace().map(str::parse).collect()
+    })?;
+    if row.len() == nodes.len() {
+        Ok(nodes.iter().map(NodeId).zip(row).collect())
+    } else {
+        Err(Gap::Unsupported)
+    }
 }
 
 fn huge_pages(folder: &Path, size_kib: u64) -> Option<HugePages> {
     let pool = folder.join(format!("hugepages/hugepages-{size_kib}kB"));
-    let pages = files::parse(&pool.join("nr_hugepages")).ok().filter(|pages| *pages > 0)?;
+    let pages = files::parse(&pool.join("nr_hugepages"))
+        .ok()
+        .filter(|pages| *pages > 0)?;
     Some(HugePages {
         size_bytes: size_kib.checked_mul(1024)?,
         pages,

@@ -24,13 +24,22 @@ pub fn boot_id(root: &Path) -> Reading<String> {
 }
 
 pub(super) fn name(root: &Path, pid: u32) -> Option<String> {
-    Some(files::text(&root.join(format!("proc/{pid}/comm"))).ok()?.trim_end_matches('\n').into())
+    Some(
+        files::text(&root.join(format!("proc/{pid}/comm")))
+            .ok()?
+            .trim_end_matches('\n')
+            .into(),
+    )
 }
 
 /// The real uid. The folder's owner will not do: it is root for a process that may not dump core.
 pub(super) fn uid(root: &Path, pid: u32) -> Option<u32> {
     let status = files::head(&root.join(format!("proc/{pid}/status")), 1024).ok()?;
-    files::field(&String::from_utf8_lossy(&status), "Uid")?.split_whitespace().next()?.parse().ok()
+    files::field(&String::from_utf8_lossy(&status), "Uid")?
+        .split_whitespace()
+        .next()?
+        .parse()
+        .ok()
 }
 
 fn stat(process: &str) -> Reading<Stat> {
@@ -49,6 +58,7 @@ pub fn start_time(pid: u32) -> Reading<Option<u64>> {
 pub fn own_affinity() -> Reading<CpuSet> {
     let path = Path::new("/proc/thread-self/status");
     let status = files::required(path, files::text(path))?;
-    let list = files::field(&status, "Cpus_allowed_list").ok_or_else(|| files::failed(path, "no Cpus_allowed_list"))?;
+    let list = files::field(&status, "Cpus_allowed_list")
+        .ok_or_else(|| files::failed(path, "no Cpus_allowed_list"))?;
     list.parse().map_err(|error| files::failed(path, error))
 }

@@ -10,11 +10,17 @@ pub fn read(folder: &Path, root: &Path) -> Reading<Vec<Allocation>> {
     let names = files::optional(files::names(folder))?.unwrap_or_default();
     let mut allocations = Vec::new();
     let mut boot_id = None;
-    for job in names.iter().filter(|name| name.bytes().all(|byte| byte.is_ascii_digit())) {
+    for job in names
+        .iter()
+        .filter(|name| name.bytes().all(|byte| byte.is_ascii_digit()))
+    {
         // The job may end between the listing and the read.
-        let Some(text) = files::optional(files::text(&folder.join(job)))? else { continue };
-        let boot_id =
-            boot_id.get_or_insert_with(|| process::boot_id(root).or_else(|_| process::boot_id(Path::new("/"))));
+        let Some(text) = files::optional(files::text(&folder.join(job)))? else {
+            continue;
+        };
+        let boot_id = boot_id.get_or_insert_with(|| {
+            process::boot_id(root).or_else(|_| process::boot_id(Path::new("/")))
+        });
         allocations.extend(parse(job, &text, &boot_id.clone()?));
     }
     Ok(allocations)
@@ -23,8 +29,13 @@ pub fn read(folder: &Path, root: &Path) -> Reading<Vec<Allocation>> {
 /// A file that cannot be understood gives an allocation of an unknown device.
 pub fn parse(job: &str, text: &str, boot_id: &str) -> Vec<Allocation> {
     let value = |key: &str| {
-        let mut pairs = text.trim_start_matches('\u{feff}').lines().filter_map(|line| line.split_once('='));
-        pairs.find(|(name, _)| name.trim().eq_ignore_ascii_case(key)).map(|(_, value)| value.trim())
+        let mut pairs = text
+            .trim_start_matches('\u{feff}')
+            .lines()
+            .filter_map(|line| line.split_once('='));
+        pairs
+            .find(|(name, _)| name.trim().eq_ignore_ascii_case(key))
+            .map(|(_, value)| value.trim())
     };
     let devices = match (value("boot_id").filter(|id| !id.is_empty()), value("gpus")) {
         (Some(then), _) if !then.eq_ignore_ascii_case(boot_id) => Vec::new(),
@@ -32,6 +43,17 @@ pub fn parse(job: &str, text: &str, boot_id: &str) -> Vec<Allocation> {
         _ => vec![None],
     };
     let namespace = value("user").unwrap_or_default().into();
-    let workload = Workload { scheduler: Scheduler::Slurm, namespace, name: job.into(), container: String::new() };
-    devices.into_iter().map(|device| Allocation { workload: workload.clone(), device }).collect()
+    let workload = Workload {
+        scheduler: Scheduler::Slurm,
+        namespace,
+        name: job.into(),
+        container: String::new(),
+    };
+    devices
+        .into_iter()
+        .map(|device| Allocation {
+            workload: workload.clone(),
+            device,
+        })
+        .collect()
 }

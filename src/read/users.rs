@@ -18,7 +18,10 @@ pub struct UserReader {
 
 impl UserReader {
     pub fn new(root: &Path) -> Self {
-        Self { root: root.into(), names: Arc::default() }
+        Self {
+            root: root.into(),
+            names: Arc::default(),
+        }
     }
 
     /// A uid without a name is given as its number.
@@ -38,13 +41,20 @@ impl UserReader {
 
     /// Under another root, NSS would answer for the wrong machine.
     fn other_passwd(&self) -> BTreeMap<u32, String> {
-        let other = (self.root != Path::new("/")).then(|| files::text_up_to(&self.root.join("etc/passwd"), 16 << 20));
+        let other = (self.root != Path::new("/"))
+            .then(|| files::text_up_to(&self.root.join("etc/passwd"), 16 << 20));
         let entry = |line: &str| {
             let mut fields = line.split(':');
             let name = fields.next()?.to_owned();
             Some((fields.nth(1)?.parse().ok()?, name))
         };
-        other.and_then(Result::ok).unwrap_or_default().lines().rev().filter_map(entry).collect()
+        other
+            .and_then(Result::ok)
+            .unwrap_or_default()
+            .lines()
+            .rev()
+            .filter_map(entry)
+            .collect()
     }
 
     fn look_up(&self, uid: u32, passwd: &BTreeMap<u32, String>) -> Reading<String> {

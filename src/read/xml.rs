@@ -21,7 +21,9 @@ use nix::{
 };
 
 use super::{files, hwloc};
-use crate::model::{Binding, Bus, CpuSet, DeviceKind, Gap, Limits, Node, NodeId, PciAddress, PciDevice, Ram, Sample};
+use crate::model::{
+    Binding, Bus, CpuSet, DeviceKind, Gap, Limits, Node, NodeId, PciAddress, PciDevice, Ram, Sample,
+};
 
 const MAX_BYTES: u64 = 64 << 20;
 
@@ -33,18 +35,26 @@ pub unsafe fn load(path: &Path) -> anyhow::Result<Sample> {
     let text = files::required(path, files::text_up_to(path, MAX_BYTES))?;
     // SAFETY: the caller has no other thread, so the child may do anything.
     if unsafe { crashes(|| drop(parse(&text))) }? {
-        bail!("{}: hwloc crashes on it: an object lacks an attribute or contradicts another", path.display());
+        bail!(
+            "{}: hwloc crashes on it: an object lacks an attribute or contradicts another",
+            path.display()
+        );
     }
     let topology = parse(&text).with_context(|| path.display().to_string())?;
     let nodes = nodes(&topology);
     let total_bytes = nodes.iter().map(|node| node.ram.total_bytes.clone()).sum();
     let is_gpu_memory = |node: &&TopologyObject| node.subtype() == Some(c"GPUMemory");
-    let gpu_nodes = topology.objects_with_type(ObjectType::NUMANode).filter(is_gpu_memory);
+    let gpu_nodes = topology
+        .objects_with_type(ObjectType::NUMANode)
+        .filter(is_gpu_memory);
     Ok(Sample {
         cpus: hwloc::cpus(&topology),
         nodes: Ok(nodes),
         gpu_nodes: Ok(gpu_nodes.filter_map(node_id).map(|id| id.0).collect()),
-        ram: Ram { total_bytes, ..Ram::unread(Gap::Unsupported) },
+        ram: Ram {
+            total_bytes,
+            ..Ram::unread(Gap::Unsupported)
+        },
         limits: Limits {
             cpus: Ok(Some(hwloc::ids(topology.allowed_cpuset().iter_set()))),
             memory_nodes: Ok(Some(hwloc::ids(topology.allowed_nodeset().iter_set()))),
@@ -59,7 +69,9 @@ pub unsafe fn load(path: &Path) -> anyhow::Result<Sample> {
 unsafe fn crashes(attempt: impl FnOnce()) -> nix::Result<bool> {
     // SAFETY: as for `load`.
     match unsafe { fork() }? {
-        ForkResult::Parent { child } => Ok(matches!(waitpid(child, None), Ok(WaitStatus::Signaled(..)))),
+        ForkResult::Parent { child } => {
+            Ok(matches!(waitpid(child, None), Ok(WaitStatus::Signaled(..))))
+        }
         ForkResult::Child => {
             let _ = (prctl::set_dumpable(false), nix::unistd::close(2));
             attempt();
@@ -71,7 +83,9 @@ unsafe fn crashes(attempt: impl FnOnce()) -> nix::Result<bool> {
 
 fn parse(text: &str) -> anyhow::Result<Topology> {
     // hwloc's own parser knows nothing that may precede the root element, nor carriage returns.
-    let Some(start) = text.find("<topology") else { bail!("not an hwloc XML export: it has no <topology> element") };
+    let Some(start) = text.find("<topology") else {
+        bail!("not an hwloc XML export: it has no <topology> element")
+    };
     let text = text[start..].replace('\r', "");
     let builder = hwloc::builder()?.with_io_type_filter(TypeFilter::KeepAll)?;
     builder.from_xml(&text).ok().and_then(|builder| builder.build().ok()).ok_or_else(|| {
@@ -89,42 +103,77 @@ fn node_id(node: &TopologyObject) -> Option<NodeId> {
 
 fn nodes(topology: &Topology) -> Vec<Node> {
     let objects = topology.objects_with_type(ObjectType::NUMANode);
-    let mut objects: Vec<_> = objects.filter_map(|object| Some((node_id(object)?, object))).collect();
+    let mut objects: Vec<_> = objects
+        .filter_map(|object| Some((node_id(object)?, object)))
+        .collect();
     objects.sort_by_key(|(id, _)| *id);
-    let matrices = topology.distances_with_name("NUMALatency").unwrap_or_default();
+    let matrices = topology
+        .distances_with_name("NUMALatency")
+        .unwrap_or_default();
     // hwloc gives a node without CPUs those of its neighbour, which has the lower number.
     let mut taken = CpuSet::default();
     let node = |(id, object): (NodeId, &TopologyObject)| {
-        let cpus: CpuSet = hwloc::cpus_of(object).iter().filter(|cpu| !taken.contains(*cpu)).collect();
+        let cpus: CpuSet = hwloc::cpus_of(object)
+            .iter()
+            .filter(|cpu| !taken.contains(*cpu))
+            .collect();
         taken.extend(cpus.iter());
         let distances = matrices.first().ok_or(Gap::Unsupported).map(|matrix| {
-            let row = matrix.object_distances().filter(|((from, _), _)| from.and_then(node_id) == Some(id));
-            row.filter_map(|((_, to), distance)| Some((node_id(to?)?, distance))).collect()
+            let row = matrix
+                .object_distances()
+                .filter(|((from, _), _)| from.and_then(node_id) == Some(id));
+            row.filter_map(|((_, to), distance)| Some((node_id(to?)?, distance)))
+                .collect()
         });
-        let ram = Ram { total_bytes: Ok(object.total_memory()), ..Ram::unread(Gap::Unsupported) };
-        Node { id, cpus: Ok(cpus), ram, huge_pages: Vec::new(), distances }
+        let ram = Ram {
+            total_bytes: Ok(object.total_memory()),
+            ..Ram::unread(Gap::Unsupported)
+        };
+        Node {
+            id,
+            cpus: Ok(cpus),
+            ram,
+            huge_pages: Vec::new(),
+            distances,
+        }
     };
     objects.into_iter().map(node).collect()
 }
 
 fn bus(topology: &Topology) -> Bus {
     let devices: Vec<PciDevice> = topology.pci_devices().filter_map(device).collect();
-    let gpus = devices.iter().filter(|device| device.kind == DeviceKind::Gpu);
+    let gpus = devices
+        .iter()
+        .filter(|device| device.kind == DeviceKind::Gpu);
     Bus {
         gpus: gpus.map(|gpu| (gpu.address, Binding::Usual)).collect(),
-        devices: Arc::new(devices.into_iter().map(|device| (device.address, device)).collect()),
+        devices: Arc::new(
+            devices
+                .into_iter()
+                .map(|device| (device.address, device))
+                .collect(),
+        ),
     }
 }
 
 fn address(pci: &PCIDeviceAttributes) -> PciAddress {
-    PciAddress { domain: pci.domain().into(), bus: pci.bus_id(), device: pci.bus_device(), function: pci.function() }
+    PciAddress {
+        domain: pci.domain().into(),
+        bus: pci.bus_id(),
+        device: pci.bus_device(),
+        function: pci.function(),
+    }
 }
 
 fn device(object: &TopologyObject) -> Option<PciDevice> {
-    let ObjectAttributes::PCIDevice(pci) = object.attributes()? else { return None };
+    let ObjectAttributes::PCIDevice(pci) = object.attributes()? else {
+        return None;
+    };
     let (mut host_bridge, mut bridges) = (None, Vec::new());
     for ancestor in object.ancestors() {
-        let Some(ObjectAttributes::Bridge(bridge)) = ancestor.attributes() else { break };
+        let Some(ObjectAttributes::Bridge(bridge)) = ancestor.attributes() else {
+            break;
+        };
         match bridge.upstream_attributes() {
             Some(UpstreamAttributes::PCI(upstream)) => bridges.insert(0, address(upstream)),
             _ => host_bridge = Some(ancestor.logical_index().to_string()),
@@ -132,7 +181,11 @@ fn device(object: &TopologyObject) -> Option<PciDevice> {
     }
     let names = |kind: OSDeviceType| {
         let is_kind = |child: &&TopologyObject| matches!(child.attributes(), Some(ObjectAttributes::OSDevice(device)) if device.device_type() == kind);
-        object.io_children().filter(is_kind).filter_map(|child| Some(child.name()?.to_string_lossy().into())).collect()
+        object
+            .io_children()
+            .filter(is_kind)
+            .filter_map(|child| Some(child.name()?.to_string_lossy().into()))
+            .collect()
     };
     Some(PciDevice {
         address: address(pci),

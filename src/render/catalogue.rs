@@ -16,8 +16,18 @@ use crate::{
     select,
 };
 
-const fn family(name: &'static str, labels: &'static [&'static str], help: &'static str, scope: Scope) -> Family {
-    Family { name, labels, help, scope }
+const fn family(
+    name: &'static str,
+    labels: &'static [&'static str],
+    help: &'static str,
+    scope: Scope,
+) -> Family {
+    Family {
+        name,
+        labels,
+        help,
+        scope,
+    }
 }
 
 // One layout for every entry reads better than rustfmt's choice among five.

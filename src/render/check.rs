@@ -7,11 +7,20 @@ use crate::model::{Gpu, Reason, Snapshot, State};
 pub fn problems(snapshot: &Snapshot) -> Vec<String> {
     let is_problem = |gpu: &&Gpu| match gpu.verdict.state() {
         State::Faulty => true,
-        State::Unknown => gpu.verdict.reasons.iter().any(|reason| *reason != Reason::Unsupported),
+        State::Unknown => gpu
+            .verdict
+            .reasons
+            .iter()
+            .any(|reason| *reason != Reason::Unsupported),
         // An allocation or a claim can be seen without the driver, and must not hide its failure.
-        State::Busy => [Reason::NoDriver, Reason::DriverMismatch, Reason::Denied, Reason::DriverHung]
-            .into_iter()
-            .any(|reason| gpu.verdict.has(reason)),
+        State::Busy => [
+            Reason::NoDriver,
+            Reason::DriverMismatch,
+            Reason::Denied,
+            Reason::DriverHung,
+        ]
+        .into_iter()
+        .any(|reason| gpu.verdict.has(reason)),
         State::Disabled | State::Available => false,
     };
     let mut problems: Vec<String> = snapshot
@@ -27,7 +36,14 @@ pub fn problems(snapshot: &Snapshot) -> Vec<String> {
         ));
     }
     let present = snapshot.present_gpus().unwrap_or(0);
-    let expected = snapshot.policy.expected.map(|expected| expected as usize).filter(|expected| present < *expected);
-    problems.extend(expected.map(|expected| format!("{} expected, but {present} present", count(expected, "GPU"))));
+    let expected = snapshot
+        .policy
+        .expected
+        .map(|expected| expected as usize)
+        .filter(|expected| present < *expected);
+    problems.extend(
+        expected
+            .map(|expected| format!("{} expected, but {present} present", count(expected, "GPU"))),
+    );
     problems
 }

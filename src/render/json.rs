@@ -175,16 +175,36 @@ fn spelled(value: Option<impl Display>) -> Option<String> {
 }
 
 fn host_memory(ram: &Ram) -> HostMemory {
-    HostMemory { total_bytes: ram.total_bytes.clone().ok(), available_bytes: ram.available_bytes.clone().ok() }
+    HostMemory {
+        total_bytes: ram.total_bytes.clone().ok(),
+        available_bytes: ram.available_bytes.clone().ok(),
+    }
 }
 
-fn memory(&GpuMemory { total_bytes, free_bytes, used_bytes, reserved_bytes }: &GpuMemory) -> Memory {
-    Memory { total_bytes, free_bytes, used_bytes, reserved_bytes }
+fn memory(
+    &GpuMemory {
+        total_bytes,
+        free_bytes,
+        used_bytes,
+        reserved_bytes,
+    }: &GpuMemory,
+) -> Memory {
+    Memory {
+        total_bytes,
+        free_bytes,
+        used_bytes,
+        reserved_bytes,
+    }
 }
 
 fn verdict(verdict: &model::Verdict) -> Verdict {
     let reasons = verdict.reasons.iter().map(ToString::to_string).collect();
-    Verdict { state: verdict.state().to_string(), available: verdict.is_available(), free: verdict.free, reasons }
+    Verdict {
+        state: verdict.state().to_string(),
+        available: verdict.is_available(),
+        free: verdict.free,
+        reasons,
+    }
 }
 
 fn allocations(workloads: &BTreeSet<Workload>) -> Vec<Allocation<'_>> {
@@ -208,7 +228,11 @@ fn id(gpu: &model::Gpu) -> GpuId<'_> {
 }
 
 fn judged(gpu: &model::Gpu) -> Judged<'_> {
-    Judged { id: id(gpu), verdict: verdict(&gpu.verdict), memory: gpu.memory().map(memory) }
+    Judged {
+        id: id(gpu),
+        verdict: verdict(&gpu.verdict),
+        memory: gpu.memory().map(memory),
+    }
 }
 
 fn gpu<'a>(snapshot: &Snapshot, gpu: &'a model::Gpu) -> Gpu<'a> {
@@ -232,11 +256,21 @@ fn gpu<'a>(snapshot: &Snapshot, gpu: &'a model::Gpu) -> Gpu<'a> {
         processes: gpu.compute_processes,
         links: snapshot
             .paths(gpu)
-            .map(|(peer, link)| Link { pci_bus_id: peer.to_string(), link: link.to_string() })
+            .map(|(peer, link)| Link {
+                pci_bus_id: peer.to_string(),
+                link: link.to_string(),
+            })
             .collect(),
         nics: gpu.nics.iter().map(nic).collect(),
         allocations: allocations(&gpu.workloads),
-        users: gpu.owners.iter().map(|(name, bytes)| User { name, memory_bytes: *bytes }).collect(),
+        users: gpu
+            .owners
+            .iter()
+            .map(|(name, bytes)| User {
+                name,
+                memory_bytes: *bytes,
+            })
+            .collect(),
         mig: gpu.slices.iter().map(slice).collect(),
     }
 }
@@ -257,7 +291,11 @@ pub fn snapshot<'a>(snapshot: &'a Snapshot) -> String {
         cpulist: spelled(card.locality.cpus.as_ref()),
     };
     line(&Machine {
-        timestamp_seconds: sample.timestamp.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
+        timestamp_seconds: sample
+            .timestamp
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_secs_f64(),
         free_threshold_ratio: snapshot.policy.threshold.ratio(),
         nvml: Nvml {
             status: snapshot.nvml_status.to_string(),
@@ -265,7 +303,9 @@ pub fn snapshot<'a>(snapshot: &'a Snapshot) -> String {
             cuda_version: versions.and_then(|versions| versions.cuda.as_deref()),
         },
         cpu: Cpu {
-            packages: cpus.map(|cpus| cpus.packages.len()).filter(|packages| *packages > 0),
+            packages: cpus
+                .map(|cpus| cpus.packages.len())
+                .filter(|packages| *packages > 0),
             cores: cpus.map(|cpus| cpus.cores).filter(|cores| *cores > 0),
             pus: cpus.map(|cpus| cpus.online.len()),
             accessible_cpulist: spelled(snapshot.accessible_cpus.as_ref()),
@@ -273,12 +313,19 @@ pub fn snapshot<'a>(snapshot: &'a Snapshot) -> String {
         },
         memory: host_memory(&sample.ram),
         numa_nodes: sample.nodes().iter().map(node).collect(),
-        gpus: snapshot.gpus.iter().map(|each| gpu(snapshot, each)).collect(),
+        gpus: snapshot
+            .gpus
+            .iter()
+            .map(|each| gpu(snapshot, each))
+            .collect(),
         accelerators: snapshot.accelerators.iter().map(accelerator).collect(),
         sources: sample
             .sources
             .iter()
-            .map(|(name, health)| Source { name: name.to_string(), up: health.problem.is_none() })
+            .map(|(name, health)| Source {
+                name: name.to_string(),
+                up: health.problem.is_none(),
+            })
             .collect(),
     })
 }
@@ -294,5 +341,8 @@ pub fn pick(selection: &Selection) -> String {
 
 /// With a snapshot, it tells each card's verdict too.
 pub fn error(error: &str, snapshot: Option<&Snapshot>) -> String {
-    line(&Error { error, gpus: snapshot.map(|snapshot| snapshot.gpus.iter().map(judged).collect()) })
+    line(&Error {
+        error,
+        gpus: snapshot.map(|snapshot| snapshot.gpus.iter().map(judged).collect()),
+    })
 }

@@ -86,15 +86,25 @@ pub(super) struct Series<'a> {
 
 impl Series<'_> {
     pub fn add(&mut self, labels: &[&dyn Display], value: impl Number) {
-        debug_assert_eq!(labels.len(), self.family.labels.len(), "{}", self.family.name);
-        let values = self.scope_labels.iter().cloned().chain(labels.iter().map(|label| label.to_string()));
+        debug_assert_eq!(
+            labels.len(),
+            self.family.labels.len(),
+            "{}",
+            self.family.name
+        );
+        let values = self
+            .scope_labels
+            .iter()
+            .cloned()
+            .chain(labels.iter().map(|label| label.to_string()));
         let pair = |(name, value): (&str, String)| {
             let mut pair = LabelPair::default();
             pair.set_name(name.into());
             pair.set_value(value);
             pair
         };
-        let mut metric = Metric::from_label(self.family.all_labels().zip(values).map(pair).collect());
+        let mut metric =
+            Metric::from_label(self.family.all_labels().zip(values).map(pair).collect());
         if self.family.is_counter() {
             let mut counter = Counter::default();
             counter.set_value(value.value());
@@ -108,7 +118,11 @@ impl Series<'_> {
     }
 
     /// A series only if the value was read: this takes an option or a reading.
-    pub fn add_if(&mut self, labels: &[&dyn Display], value: impl IntoIterator<Item = impl Number>) {
+    pub fn add_if(
+        &mut self,
+        labels: &[&dyn Display],
+        value: impl IntoIterator<Item = impl Number>,
+    ) {
         value.into_iter().for_each(|value| self.add(labels, value));
     }
 
@@ -122,34 +136,63 @@ impl Series<'_> {
 }
 
 pub fn render(snapshot: &Snapshot) -> String {
-    let nodes: Vec<_> = snapshot.sample.nodes().iter().map(|node| (node, [node.id.to_string()])).collect();
-    let identify = |gpu: &Gpu| [or_empty(gpu.identity.uuid.as_ref()), or_empty(gpu.identity.address)];
-    let gpus: Vec<_> = snapshot.gpus.iter().map(|gpu| (gpu, identify(gpu))).collect();
+    let nodes: Vec<_> = snapshot
+        .sample
+        .nodes()
+        .iter()
+        .map(|node| (node, [node.id.to_string()]))
+        .collect();
+    let identify = |gpu: &Gpu| {
+        [
+            or_empty(gpu.identity.uuid.as_ref()),
+            or_empty(gpu.identity.address),
+        ]
+    };
+    let gpus: Vec<_> = snapshot
+        .gpus
+        .iter()
+        .map(|gpu| (gpu, identify(gpu)))
+        .collect();
     let mut text = String::new();
     for family in CATALOGUE {
         let mut metrics = Vec::new();
         let mut collect = |scope_labels: &[String], extract: &dyn Fn(&mut Series)| {
-            let mut series = Series { family, scope_labels, metrics: std::mem::take(&mut metrics) };
+            let mut series = Series {
+                family,
+                scope_labels,
+                metrics: std::mem::take(&mut metrics),
+            };
             extract(&mut series);
             metrics = series.metrics;
         };
         match family.scope {
             Scope::Machine(extract) => collect(&[], &|out| extract(snapshot, out)),
-            Scope::Node(extract) => {
-                nodes.iter().for_each(|(node, id)| collect(id, &|out| extract(snapshot, node, out)))
-            }
-            Scope::Gpu(extract) => gpus.iter().for_each(|(gpu, id)| collect(id, &|out| extract(snapshot, gpu, out))),
+            Scope::Node(extract) => nodes
+                .iter()
+                .for_each(|(node, id)| collect(id, &|out| extract(snapshot, node, out))),
+            Scope::Gpu(extract) => gpus
+                .iter()
+                .for_each(|(gpu, id)| collect(id, &|out| extract(snapshot, gpu, out))),
             Scope::Readings(extract) => {
-                gpus.iter()
-                    .for_each(|(gpu, id)| collect(id, &|out| gpu.readings.iter().for_each(|read| extract(read, out))));
+                gpus.iter().for_each(|(gpu, id)| {
+                    collect(id, &|out| {
+                        gpu.readings.iter().for_each(|read| extract(read, out))
+                    })
+                });
             }
             Scope::Slice(extract) => {
-                for (slice, [uuid, address]) in
-                    gpus.iter().flat_map(|(gpu, id)| gpu.slices.iter().map(move |slice| (slice, id)))
+                for (slice, [uuid, address]) in gpus
+                    .iter()
+                    .flat_map(|(gpu, id)| gpu.slices.iter().map(move |slice| (slice, id)))
                 {
-                    collect(&[uuid.clone(), address.clone(), slice.readings.uuid.to_string()], &|out| {
-                        extract(slice, out)
-                    });
+                    collect(
+                        &[
+                            uuid.clone(),
+                            address.clone(),
+                            slice.readings.uuid.to_string(),
+                        ],
+                        &|out| extract(slice, out),
+                    );
                 }
             }
         }
@@ -157,9 +200,15 @@ pub fn render(snapshot: &Snapshot) -> String {
             let mut encoded = MetricFamily::default();
             encoded.set_name(family.full_name());
             encoded.set_help(family.help.into());
-            encoded.set_field_type(if family.is_counter() { MetricType::COUNTER } else { MetricType::GAUGE });
+            encoded.set_field_type(if family.is_counter() {
+                MetricType::COUNTER
+            } else {
+                MetricType::GAUGE
+            });
             encoded.set_metric(metrics);
-            TextEncoder.encode_utf8(&[encoded], &mut text).expect("the family has a name and a series");
+            TextEncoder
+                .encode_utf8(&[encoded], &mut text)
+                .expect("the family has a name and a series");
         }
     }
     text
@@ -175,9 +224,22 @@ pub fn reference() -> String {
          | Metric | Type | Labels | Meaning |\n|---|---|---|---|\n",
     );
     for family in CATALOGUE {
-        let labels: Vec<String> = family.all_labels().map(|label| format!("`{label}`")).collect();
-        let kind = if family.is_counter() { "counter" } else { "gauge" };
-        let _ = writeln!(page, "| `{}` | {kind} | {} | {} |", family.full_name(), labels.join(", "), family.help);
+        let labels: Vec<String> = family
+            .all_labels()
+            .map(|label| format!("`{label}`"))
+            .collect();
+        let kind = if family.is_counter() {
+            "counter"
+        } else {
+            "gauge"
+        };
+        let _ = writeln!(
+            page,
+            "| `{}` | {kind} | {} | {} |",
+            family.full_name(),
+            labels.join(", "),
+            family.help
+        );
     }
     page
 }

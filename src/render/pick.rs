@@ -12,17 +12,34 @@ use crate::{
 };
 
 pub fn uuids(selection: &Selection) -> String {
-    plain(&selection.gpus.iter().map(|gpu| or_empty(gpu.identity.uuid.as_ref())).collect::<Vec<_>>().join(","))
+    plain(
+        &selection
+            .gpus
+            .iter()
+            .map(|gpu| or_empty(gpu.identity.uuid.as_ref()))
+            .collect::<Vec<_>>()
+            .join(","),
+    )
 }
 
 pub fn indices(selection: &Selection) -> Vec<String> {
-    selection.gpus.iter().map(|gpu| or_empty(gpu.index)).collect()
+    selection
+        .gpus
+        .iter()
+        .map(|gpu| or_empty(gpu.index))
+        .collect()
 }
 
 /// Quoted only where a shell could take it for more than a word.
 fn export(name: &str, value: &str) -> String {
-    let is_word = value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b",-".contains(&byte));
-    if is_word { format!("export {name}={value}") } else { format!("export {name}='{}'", value.replace('\'', r"'\''")) }
+    let is_word = value
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || b",-".contains(&byte));
+    if is_word {
+        format!("export {name}={value}")
+    } else {
+        format!("export {name}='{}'", value.replace('\'', r"'\''"))
+    }
 }
 
 pub(super) fn export_devices(selection: &Selection) -> String {
@@ -41,21 +58,43 @@ pub fn spark(selection: &Selection) -> String {
         name: &'static str,
         addresses: Vec<String>,
     }
-    json::line(&ResourceInformation { name: "gpu", addresses: indices(selection) })
+    json::line(&ResourceInformation {
+        name: "gpu",
+        addresses: indices(selection),
+    })
 }
 
 pub fn shortage(snapshot: &Snapshot, wanted: Wanted) -> String {
-    let fitting = snapshot.gpus.iter().filter(|gpu| wanted.accepts(gpu)).count();
-    format!("{} wanted, but {fitting} of {} can be had", count(wanted.gpus, "GPU"), snapshot.gpus.len())
+    let fitting = snapshot
+        .gpus
+        .iter()
+        .filter(|gpu| wanted.accepts(gpu))
+        .count();
+    format!(
+        "{} wanted, but {fitting} of {} can be had",
+        count(wanted.gpus, "GPU"),
+        snapshot.gpus.len()
+    )
 }
 
 /// A line for each card.
 pub fn reasons(snapshot: &Snapshot, wanted: Wanted) -> String {
     let line = |gpu: &Gpu| {
-        let floor = gpu.memory().filter(|_| gpu.verdict.is_available() && !wanted.accepts(gpu));
-        let floor =
-            floor.map(|memory| format!(", but its {} GiB free is below --min-free", gibibytes(memory.free_bytes)));
-        format!("  {}: {}{}\n", plain(&gpu.label()), gpu.verdict, or_empty(floor))
+        let floor = gpu
+            .memory()
+            .filter(|_| gpu.verdict.is_available() && !wanted.accepts(gpu));
+        let floor = floor.map(|memory| {
+            format!(
+                ", but its {} GiB free is below --min-free",
+                gibibytes(memory.free_bytes)
+            )
+        });
+        format!(
+            "  {}: {}{}\n",
+            plain(&gpu.label()),
+            gpu.verdict,
+            or_empty(floor)
+        )
     };
     snapshot.gpus.iter().map(line).collect()
 }

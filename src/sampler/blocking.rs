@@ -26,7 +26,10 @@ struct Jobs {
 
 impl Queue {
     pub fn reader<R>(&self, reader: R) -> Blocking<R> {
-        Blocking { reader: Arc::new(tokio::sync::Mutex::new(reader)), queue: self.clone() }
+        Blocking {
+            reader: Arc::new(tokio::sync::Mutex::new(reader)),
+            queue: self.clone(),
+        }
     }
 
     fn add_thread(&self) {
@@ -52,7 +55,11 @@ impl<R: Send + 'static> Blocking<R> {
         &self,
         read: impl FnOnce(&mut R) -> Reading<T> + Send + 'static,
     ) -> Reading<T> {
-        let mut reader = self.reader.clone().try_lock_owned().map_err(|_| Gap::Late)?;
+        let mut reader = self
+            .reader
+            .clone()
+            .try_lock_owned()
+            .map_err(|_| Gap::Late)?;
         let (done, mut result) = oneshot::channel();
         let had_thread = {
             let mut jobs = lock(&self.queue.0);

@@ -114,7 +114,11 @@ impl Reader {
 
 impl Sampler {
     pub fn start(settings: Settings) -> (Self, Reader) {
-        let shared = Arc::new(Shared { settings, history: Mutex::default(), latest: Mutex::default() });
+        let shared = Arc::new(Shared {
+            settings,
+            history: Mutex::default(),
+            latest: Mutex::default(),
+        });
         let ((requests, asked), (stop, stopped)) = (mpsc::unbounded_channel(), oneshot::channel());
         let task = tokio::spawn(read_when_asked(shared.clone(), asked, stopped));
         (Self { shared, requests }, Reader { stop, task })
@@ -123,15 +127,21 @@ impl Sampler {
     /// Waits for a sample, but no longer than `patience` or the timeout, and then uses what has arrived.
     pub async fn snapshot(&self, patience: Option<Duration>) -> Arc<Snapshot> {
         let settings = &self.shared.settings;
-        let patience =
-            if settings.serving { settings.timeout.min(patience.unwrap_or(Duration::MAX)) } else { Duration::MAX };
+        let patience = if settings.serving {
+            settings.timeout.min(patience.unwrap_or(Duration::MAX))
+        } else {
+            Duration::MAX
+        };
         let mut progress = self.begin();
-        let _ = timeout(patience, progress.wait_for(|progress| progress.finished.is_some())).await;
+        let _ = timeout(
+            patience,
+            progress.wait_for(|progress| progress.finished.is_some()),
+        )
+        .await;
         let progress = progress.borrow();
-        progress
-            .finished
-            .clone()
-            .unwrap_or_else(|| self.assess(Arc::new(progress.sample.clone()), settings.policy.clone()))
+        progress.finished.clone().unwrap_or_else(|| {
+            self.assess(Arc::new(progress.sample.clone()), settings.policy.clone())
+        })
     }
 
     /// Judges a sample again, under another policy or with newer claims.
@@ -150,10 +160,16 @@ impl Sampler {
         let serves = |progress: &Progress| {
             progress.finished.is_none() || progress.sample.started.elapsed() < settings.min_interval
         };
-        if let Some(progress) = latest.as_ref().filter(|progress| serves(&progress.borrow())) {
+        if let Some(progress) = latest
+            .as_ref()
+            .filter(|progress| serves(&progress.borrow()))
+        {
             return progress.clone();
         }
-        let (draft, progress) = watch::channel(Progress { sample: sources::pending(settings), finished: None });
+        let (draft, progress) = watch::channel(Progress {
+            sample: sources::pending(settings),
+            finished: None,
+        });
         let _ = self.requests.send(Draft(draft));
         latest.insert(progress).clone()
     }
@@ -174,17 +190,28 @@ async fn read_when_asked(
                 () = sources.idle() => continue,
                 Some(draft) = asked.recv() => draft,
             };
-            let deadline = Instant::from_std(draft.read(|sample| sample.started)) + settings.timeout;
+            let deadline =
+                Instant::from_std(draft.read(|sample| sample.started)) + settings.timeout;
             sources.read(&draft, deadline).await;
             let sample = Arc::new(draft.read(Sample::clone));
-            let (snapshot, history) = assess(sample, &lock(&shared.history), settings.policy.clone());
+            let (snapshot, history) =
+                assess(sample, &lock(&shared.history), settings.policy.clone());
             *lock(&shared.history) = history;
             journal::log_changes(previous.as_deref(), &snapshot, settings.serving);
             if let Some(nvml) = &mut sources.nvml {
-                tend_session(nvml, settings.session, previous.as_deref(), &snapshot, deadline).await;
+                tend_session(
+                    nvml,
+                    settings.session,
+                    previous.as_deref(),
+                    &snapshot,
+                    deadline,
+                )
+                .await;
             }
             previous = Some(Arc::new(snapshot));
-            draft.0.send_modify(|progress| progress.finished = previous.clone());
+            draft
+                .0
+                .send_modify(|progress| progress.finished = previous.clone());
         }
     };
     tokio::select! {
@@ -205,19 +232,42 @@ async fn tend_session(
     deadline: Instant,
 ) {
     let awaits_repair = now.gpus.iter().any(|gpu| {
-        let mig = gpu.readings.as_ref().and_then(|readings| readings.mig.as_ref().ok());
+        let mig = gpu
+            .readings
+            .as_ref()
+            .and_then(|readings| readings.mig.as_ref().ok());
         gpu.verdict.state() == State::Faulty
             || gpu.verdict.has(Reason::DriverHung)
             || mig.is_some_and(|mig| mig.change_pending)
     });
     // Where the start leaves too little time to read a card, only the next sample of the same session can.
-    let is_late = |answer: &Answer| matches!(answer, Answer::Silent(_)) && !answer.is_hung(now.policy.hang_after);
-    let has_served = !now.sample.driver.slots.iter().any(|slot| is_late(&slot.answer));
-    if (mode != SessionMode::Hold && awaits_repair) || (mode == SessionMode::PerScrape && has_served) {
+    let is_late = |answer: &Answer| {
+        matches!(answer, Answer::Silent(_)) && !answer.is_hung(now.policy.hang_after)
+    };
+    let has_served = !now
+        .sample
+        .driver
+        .slots
+        .iter()
+        .any(|slot| is_late(&slot.answer));
+    if (mode != SessionMode::Hold && awaits_repair)
+        || (mode == SessionMode::PerScrape && has_served)
+    {
         return nvml.let_go(deadline).await;
     }
-    let bindings = |snapshot: &Snapshot| snapshot.sample.bus.as_ref().ok().map(|bus| bus.gpus.clone());
-    if previous.and_then(bindings).zip(bindings(now)).is_some_and(|(then, now)| then != now) {
+    let bindings = |snapshot: &Snapshot| {
+        snapshot
+            .sample
+            .bus
+            .as_ref()
+            .ok()
+            .map(|bus| bus.gpus.clone())
+    };
+    if previous
+        .and_then(bindings)
+        .zip(bindings(now))
+        .is_some_and(|(then, now)| then != now)
+    {
         nvml.renew();
     }
     let is_broken = |answer: &Answer| match answer {
@@ -225,7 +275,12 @@ async fn tend_session(
         Answer::Refused(gap) => !matches!(gap, Gap::Denied | Gap::Unsupported),
         Answer::Silent(_) => answer.is_hung(now.policy.hang_after),
     };
-    let broken = now.sample.driver.slots.iter().any(|slot| is_broken(&slot.answer));
+    let broken = now
+        .sample
+        .driver
+        .slots
+        .iter()
+        .any(|slot| is_broken(&slot.answer));
     if broken || now.gpus.iter().any(|gpu| gpu.verdict.has(Reason::Lost)) {
         nvml.renew_soon();
     }

@@ -14,7 +14,11 @@ fn keys(document: &Value, found: &mut Vec<String>) {
         found.push(key.clone());
         keys(value, found);
     }
-    document.as_array().into_iter().flatten().for_each(|item| keys(item, found));
+    document
+        .as_array()
+        .into_iter()
+        .flatten()
+        .for_each(|item| keys(item, found));
 }
 
 #[test]
@@ -23,15 +27,35 @@ fn the_snapshot_is_the_golden_document_and_every_field_is_documented() {
     machine.job(0, 40 * GIB);
     machine.process(9000, "python", 0);
     machine.split(1, &[0]);
-    machine.pci(&switch_port(0, 2), "0000:15:00.0", (0x15b3, 0x1021, 0x0207), 0);
+    machine.pci(
+        &switch_port(0, 2),
+        "0000:15:00.0",
+        (0x15b3, 0x1021, 0x0207),
+        0,
+    );
     machine.pci("pci0000:90", "0000:90:00.0", (0x1002, 0x740c, 0x0380), 1);
     machine.write("proc/sys/kernel/random/boot_id", "b007\n");
     machine.write("slurm/42", "boot_id=b007\nuser=root\ngpus=nvidia0\n");
-    let served = timeless(machine.serve("--owners=users,slurm").get("/api/v1/snapshot").json());
+    let served = timeless(
+        machine
+            .serve("--owners=users,slurm")
+            .get("/api/v1/snapshot")
+            .json(),
+    );
     assert_current("tests/suite/golden.json", &format!("{served:#}\n"));
-    assert_eq!(timeless(machine.run("status --format=json --owners=users,slurm").json()), served);
+    assert_eq!(
+        timeless(
+            machine
+                .run("status --format=json --owners=users,slurm")
+                .json()
+        ),
+        served
+    );
 
-    let (manual, mut fields) = (std::fs::read_to_string(format!("{REPO}/docs/api.md")).unwrap(), Vec::new());
+    let (manual, mut fields) = (
+        std::fs::read_to_string(format!("{REPO}/docs/api.md")).unwrap(),
+        Vec::new(),
+    );
     keys(&served, &mut fields);
     fields.retain(|field| !manual.contains(&format!("`{field}`")));
     assert_eq!(fields, [""; 0]);
@@ -42,10 +66,14 @@ fn pick_advises_without_claiming_and_errors_are_json() {
     let machine = Machine::new(4);
     machine.job(0, 40 * GIB);
     let server = machine.serve("");
-    let gpu = |n: usize| json!({"index": n, "uuid": uuid(n), "pci_bus_id": address(n), "numa_node": 1});
+    let gpu =
+        |n: usize| json!({"index": n, "uuid": uuid(n), "pci_bus_id": address(n), "numa_node": 1});
     let advice = json!({"gpus": [gpu(2), gpu(3)], "cuda_visible_devices": uuids(&[2, 3]), "cpulist": "2-3,6-7", "numa_nodes": [1]});
     assert_eq!(server.get("/api/v1/pick?gpus=2").json(), advice);
-    assert_eq!(server.get("/api/v1/pick?gpus=2&min_free=20GiB").json(), advice);
+    assert_eq!(
+        server.get("/api/v1/pick?gpus=2&min_free=20GiB").json(),
+        advice
+    );
     assert_eq!(machine.run("pick --gpus=2 --format=json").json(), advice);
     for (query, status) in [
         ("?gpus=4", 409),
@@ -57,9 +85,16 @@ fn pick_advises_without_claiming_and_errors_are_json() {
         ("s", 404),
     ] {
         let reply = server.get(&format!("/api/v1/pick{query}"));
-        assert!(reply.status == status && reply.json()["error"].is_string(), "{query}: {}", reply.text());
+        assert!(
+            reply.status == status && reply.json()["error"].is_string(),
+            "{query}: {}",
+            reply.text()
+        );
     }
-    assert_eq!(server.get("/api/v1/pick?gpus=4").json()["gpus"][0]["reasons"], json!(["memory", "processes"]));
+    assert_eq!(
+        server.get("/api/v1/pick?gpus=4").json()["gpus"][0]["reasons"],
+        json!(["memory", "processes"])
+    );
 }
 
 #[test]
@@ -68,9 +103,21 @@ fn the_page_has_the_verdicts_and_a_line_to_copy() {
     machine.job(0, 4 * GIB);
     let server = machine.serve("");
     let page = server.get("/");
-    assert!(page.head.contains("content-type: text/html") && page.head.contains("default-src 'none'"));
-    for part in ["busy (processes)", "Socket 1", "CPUs 2-3,6-7", &format!("export CUDA_VISIBLE_DEVICES={}", uuid(1))] {
+    assert!(
+        page.head.contains("content-type: text/html") && page.head.contains("default-src 'none'")
+    );
+    for part in [
+        "busy (processes)",
+        "Socket 1",
+        "CPUs 2-3,6-7",
+        &format!("export CUDA_VISIBLE_DEVICES={}", uuid(1)),
+    ] {
         assert!(page.text().contains(part), "{part}");
     }
-    assert!(server.get("/?free_threshold=99").text().contains("busy (memory, processes)"));
+    assert!(
+        server
+            .get("/?free_threshold=99")
+            .text()
+            .contains("busy (memory, processes)")
+    );
 }

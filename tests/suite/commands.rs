@@ -27,7 +27,12 @@ Node 1: CPUs 2-3,6-7, RAM 50.0 of 64.0 GiB available
       MIG 1g.10gb               [..........]    0.0/10.0 GiB available
 ";
     assert_eq!(machine.run("status").success(), wanted);
-    assert!(machine.run("status --links").success().contains("GPU1 PIX  X    SYS  SYS\n"));
+    assert!(
+        machine
+            .run("status --links")
+            .success()
+            .contains("GPU1 PIX  X    SYS  SYS\n")
+    );
 }
 
 #[test]
@@ -35,8 +40,12 @@ fn status_has_colour_only_on_a_terminal_and_without_no_color() {
     let machine = Machine::new(1);
     let on_terminal = |variables: &[(&str, &str)]| {
         let mut script = machine.program("script");
-        Output::of(script.args(["-qec", &format!("{BINARY} status"), "/dev/null"]).envs(variables.iter().copied()))
-            .success()
+        Output::of(
+            script
+                .args(["-qec", &format!("{BINARY} status"), "/dev/null"])
+                .envs(variables.iter().copied()),
+        )
+        .success()
     };
     assert!(on_terminal(&[]).contains("\x1b[32mavailable\x1b[0m"));
     let plain = on_terminal(&[("NO_COLOR", "1")]);
@@ -50,8 +59,15 @@ fn pick_prints_the_closest_cards_in_each_format() {
     let pick = |flags: &str| machine.run(&format!("pick {flags}")).success();
     assert_eq!(pick("--gpus=2"), uuids(&[2, 3]) + "\n");
     assert_eq!(pick("--gpus=4 --format=index"), "4,5,6,7\n");
-    assert_eq!(pick("--format=index"), "1\n", "one card should come from the node that is broken up already");
-    assert_eq!(pick("--gpus=2 --format=spark"), "{\"name\":\"gpu\",\"addresses\":[\"2\",\"3\"]}\n");
+    assert_eq!(
+        pick("--format=index"),
+        "1\n",
+        "one card should come from the node that is broken up already"
+    );
+    assert_eq!(
+        pick("--gpus=2 --format=spark"),
+        "{\"name\":\"gpu\",\"addresses\":[\"2\",\"3\"]}\n"
+    );
     let exports = format!(
         "export CUDA_VISIBLE_DEVICES={}\nexport TOPO_LOCAL_CPULIST=0-1,4-5\nexport TOPO_LOCAL_NUMA_NODES=0\n",
         uuid(1)
@@ -66,7 +82,10 @@ fn exports_are_safe_to_evaluate_whatever_the_driver_says() {
     let machine = Machine::new(1);
     machine.script("gpu0", b"uuid=GPU-1'; echo $(hacked) '");
     let script = machine.run("pick --format=env").success() + "printf %s \"$CUDA_VISIBLE_DEVICES\"";
-    assert_eq!(Output::of(machine.program("sh").args(["-c", &script])).success(), "GPU-1'; echo $(hacked) '");
+    assert_eq!(
+        Output::of(machine.program("sh").args(["-c", &script])).success(),
+        "GPU-1'; echo $(hacked) '"
+    );
 }
 
 #[test]
@@ -74,12 +93,19 @@ fn with_too_few_pick_gives_each_cards_reason_and_exit_1() {
     let machine = Machine::new(3);
     machine.job(0, GIB);
     machine.gpu(1, &format!("memory={},0,0", 16 * GIB));
-    assert_eq!(machine.run("pick --gpus=2 --min-free=16gib --format=index").success(), "1,2\n");
+    assert_eq!(
+        machine
+            .run("pick --gpus=2 --min-free=16gib --format=index")
+            .success(),
+        "1,2\n"
+    );
     let output = machine.run("pick --gpus=2 --min-free=20GiB --wait=100ms");
     assert_eq!((output.code, output.stdout.as_str()), (Some(1), ""));
-    for line in
-        ["2 GPUs wanted, but 1 of 3", "GPU 0 (0000:13:00.0): busy (processes)", "16.0 GiB free is below --min-free"]
-    {
+    for line in [
+        "2 GPUs wanted, but 1 of 3",
+        "GPU 0 (0000:13:00.0): busy (processes)",
+        "16.0 GiB free is below --min-free",
+    ] {
         assert!(output.stderr.contains(line), "{output:?}");
     }
 }
@@ -88,14 +114,33 @@ fn with_too_few_pick_gives_each_cards_reason_and_exit_1() {
 fn pick_says_what_it_waits_for_and_takes_the_card_when_it_frees() {
     let machine = Machine::new(1);
     machine.job(0, GIB);
-    let mut pick = Running::start(machine.command("pick --wait=1m").stdout(Stdio::piped()).stderr(Stdio::piped()));
-    let lines: Vec<String> =
-        BufReader::new(pick.0.stderr.take().unwrap()).lines().take(2).map(Result::unwrap).collect();
-    assert!(lines[0].contains("waiting") && lines[1].contains("busy (processes)"), "{lines:?}");
+    let mut pick = Running::start(
+        machine
+            .command("pick --wait=1m")
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped()),
+    );
+    let lines: Vec<String> = BufReader::new(pick.0.stderr.take().unwrap())
+        .lines()
+        .take(2)
+        .map(Result::unwrap)
+        .collect();
+    assert!(
+        lines[0].contains("waiting") && lines[1].contains("busy (processes)"),
+        "{lines:?}"
+    );
     machine.gpu(0, "compute= memory=1000,0,0");
     let mut picked = String::new();
-    pick.0.stdout.take().unwrap().read_to_string(&mut picked).unwrap();
-    assert_eq!((picked, pick.0.wait().unwrap().code()), (uuid(0) + "\n", Some(0)));
+    pick.0
+        .stdout
+        .take()
+        .unwrap()
+        .read_to_string(&mut picked)
+        .unwrap();
+    assert_eq!(
+        (picked, pick.0.wait().unwrap().code()),
+        (uuid(0) + "\n", Some(0))
+    );
 }
 
 #[test]
@@ -104,15 +149,25 @@ fn check_has_a_line_for_each_problem_and_waits_for_a_slow_driver() {
     machine.job(0, 70 * GIB);
     machine.gpu(1, "memory=");
     machine.driver("fault.init=delay:800");
-    assert_eq!(machine.run("check --gpu.expected=4 --sample.timeout=400ms").success(), "");
+    assert_eq!(
+        machine
+            .run("check --gpu.expected=4 --sample.timeout=400ms")
+            .success(),
+        ""
+    );
     machine.driver("fault.init=");
     machine.gpu(2, "fault.handle=error:15");
     machine.gpu(3, "fault.memory=error:999");
     let output = machine.run("check --gpu.expected=4");
     let problems = "GPU 2 (0000:23:00.0) is faulty (lost)\nGPU 3 (0000:24:00.0) is unknown (unreadable)\n4 GPUs expected, but 3 present\n";
     assert_eq!((output.code, output.stdout.as_str()), (Some(1), problems));
-    assert_eq!(machine.run("check --nvml.library=/no/driver.so").code, Some(1));
-    Machine::new(0).run("check --nvml.library=/no/driver.so").success();
+    assert_eq!(
+        machine.run("check --nvml.library=/no/driver.so").code,
+        Some(1)
+    );
+    Machine::new(0)
+        .run("check --nvml.library=/no/driver.so")
+        .success();
 }
 
 #[test]
@@ -126,7 +181,9 @@ fn whereami_gives_both_numbers_of_each_gpu_and_flags_a_distant_one() {
     machine.list([2, 6]);
     let whereami = |format: &str, rank: &[(&str, &str)]| {
         let mut command = machine.program("taskset");
-        command.args(["-c", &cpu.to_string(), BINARY, "whereami", format]).env("CUDA_VISIBLE_DEVICES", "1,0");
+        command
+            .args(["-c", &cpu.to_string(), BINARY, "whereami", format])
+            .env("CUDA_VISIBLE_DEVICES", "1,0");
         Output::of(command.envs(rank.iter().copied()))
     };
     let host = nix::unistd::gethostname().unwrap().into_string().unwrap();
@@ -141,7 +198,13 @@ fn whereami_gives_both_numbers_of_each_gpu_and_flags_a_distant_one() {
         whereami("--format=text", &[]).success(),
         format!("host={host} rank=- pu={cpu} node=0 cpus={cpu} | {gpus}\n")
     );
-    for name in ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"] {
+    for name in [
+        "RANK",
+        "OMPI_COMM_WORLD_RANK",
+        "PMI_RANK",
+        "PMIX_RANK",
+        "SLURM_PROCID",
+    ] {
         let place = whereami("--format=json", &[("SLURM_PROCID", "0"), (name, "5")]).json();
         assert_eq!(
             (&place["rank"], &place["pu"], &place["cpulist"]),
@@ -155,8 +218,13 @@ fn whereami_gives_both_numbers_of_each_gpu_and_flags_a_distant_one() {
 #[test]
 fn a_claim_does_not_hide_a_hung_driver_from_check() {
     let machine = Machine::new(2);
-    machine.run(&format!("pick --gpus=2 --claim-for={}", std::process::id())).success();
+    machine
+        .run(&format!("pick --gpus=2 --claim-for={}", std::process::id()))
+        .success();
     (0..2).for_each(|gpu| machine.gpu(gpu, "fault.memory=forever"));
     let output = machine.run("check --nvml.hang-after=1s");
-    assert!(output.code == Some(1) && output.stdout.contains("busy (claimed, driver_hung)"), "{output:?}");
+    assert!(
+        output.code == Some(1) && output.stdout.contains("busy (claimed, driver_hung)"),
+        "{output:?}"
+    );
 }

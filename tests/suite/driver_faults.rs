@@ -17,7 +17,10 @@ fn a_failed_start_gives_its_status_and_is_retried() {
         machine.driver(&format!("fault.init={fault}"));
         let server = machine.serve("");
         let scrape = server.scrape();
-        assert_eq!((scrape.status().as_str(), scrape.verdict(1)), (status, format!("unknown {reason}")));
+        assert_eq!(
+            (scrape.status().as_str(), scrape.verdict(1)),
+            (status, format!("unknown {reason}"))
+        );
         assert_eq!(scrape.labels_of(1, "gpu_info", "uuid numa_node"), [" 1"]);
         machine.driver("fault.init=");
         assert_eq!(server.until(["available"; 2]).status(), "ok");
@@ -50,9 +53,15 @@ fn a_driver_that_goes_away_leaves_its_cards_their_names() {
         server.until(["available"; 2]);
         machine.driver(&format!("fault.*=error:{code}"));
         let scrape = server.scrape();
-        assert_eq!((scrape.status().as_str(), scrape.verdict(0)), (status, format!("unknown {status}")));
         assert_eq!(
-            (scrape.labels("gpu_info", "uuid"), scrape.of(0, "gpu_memory_free_bytes")),
+            (scrape.status().as_str(), scrape.verdict(0)),
+            (status, format!("unknown {status}"))
+        );
+        assert_eq!(
+            (
+                scrape.labels("gpu_info", "uuid"),
+                scrape.of(0, "gpu_memory_free_bytes")
+            ),
             (vec![uuid(0), uuid(1)], None)
         );
     }
@@ -64,7 +73,11 @@ fn a_held_session_notices_a_replaced_library() {
     let server = machine.serve("--nvml.session=hold");
     server.until(["available"]);
     machine.driver("fault.init=error:18");
-    assert_eq!(server.scrape().verdict(0), "available", "the old session still works");
+    assert_eq!(
+        server.scrape().verdict(0),
+        "available",
+        "the old session still works"
+    );
     machine.replace_library(&[]);
     assert_eq!(server.scrape().verdict(0), "unknown driver_mismatch");
 }
@@ -76,7 +89,10 @@ fn a_slow_start_gets_to_finish_in_every_mode() {
         machine.driver("log=1 fault.init=delay:1500");
         let server = machine.serve(&format!("--sample.timeout=300ms --nvml.session={mode}"));
         let first = server.scrape();
-        assert_eq!((first.status().as_str(), first.verdict(0).as_str()), ("starting", "unknown unreadable"));
+        assert_eq!(
+            (first.status().as_str(), first.verdict(0).as_str()),
+            ("starting", "unknown unreadable")
+        );
         assert_eq!(server.get("/-/ready").status, 200);
         server.until(["available"]);
         assert_eq!(machine.calls(-1, "init"), 1);

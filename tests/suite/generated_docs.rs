@@ -14,7 +14,15 @@ fn the_metric_and_flag_references_are_current() {
 #[test]
 fn no_label_collides_with_those_that_prometheus_adds() {
     let page = metrics::reference();
-    for label in ["node", "pod", "namespace", "container", "job", "instance", "hostname"] {
+    for label in [
+        "node",
+        "pod",
+        "namespace",
+        "container",
+        "job",
+        "instance",
+        "hostname",
+    ] {
         assert!(!page.contains(&format!("`{label}`")), "{label}");
     }
 }
@@ -23,8 +31,10 @@ fn no_label_collides_with_those_that_prometheus_adds() {
 fn every_reason_has_its_row_in_the_manual() {
     let manual = std::fs::read_to_string(format!("{REPO}/docs/availability.md")).unwrap();
     for reason in Reason::VARIANTS {
-        let section =
-            manual.split("\n### ").find(|section| section.starts_with(&format!("`{}`", reason.state()))).unwrap();
+        let section = manual
+            .split("\n### ")
+            .find(|section| section.starts_with(&format!("`{}`", reason.state())))
+            .unwrap();
         assert!(section.contains(&format!("\n| `{reason}` |")), "{reason}");
     }
 }
@@ -35,9 +45,17 @@ fn completions_and_the_man_page_know_the_flags() {
     let script = machine.run("completions bash").success()
         + "COMP_WORDS=(topo-exporter pick --cl); COMP_CWORD=2; \
         $(complete -p topo-exporter | sed 's/.*-F \\([^ ]*\\).*/\\1/') topo-exporter --cl pick; echo ${COMPREPLY[@]}";
-    assert_eq!(Output::of(machine.program("bash").args(["-c", &script])).success(), "--claim-for --claims.dir\n");
+    assert_eq!(
+        Output::of(machine.program("bash").args(["-c", &script])).success(),
+        "--claim-for --claims.dir\n"
+    );
     let man = machine.run("man").success();
-    for part in [".TH topo-exporter 1", ".SH WHEREAMI", r"\-\-claim\-for", "TOPO_GPU_FREE_THRESHOLD"] {
+    for part in [
+        ".TH topo-exporter 1",
+        ".SH WHEREAMI",
+        r"\-\-claim\-for",
+        "TOPO_GPU_FREE_THRESHOLD",
+    ] {
         assert!(man.contains(part), "{part}");
     }
 }

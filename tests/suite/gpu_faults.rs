@@ -27,7 +27,11 @@ fn a_lost_card_keeps_its_labels_and_comes_back() {
                     ([OK, LOST, OK].map(String::from), before.clone())
                 );
                 assert_eq!(
-                    (scrape.get("gpus"), scrape.of(1, "gpu_free"), scrape.of(1, "gpu_memory_free_bytes")),
+                    (
+                        scrape.get("gpus"),
+                        scrape.of(1, "gpu_free"),
+                        scrape.of(1, "gpu_memory_free_bytes")
+                    ),
                     (Some(2.0), Some(0.0), None)
                 );
             }
@@ -42,13 +46,18 @@ fn series_and_masks_stay_with_their_cards_when_the_driver_renumbers() {
     let machine = Machine::new(4);
     machine.job(2, GIB);
     let server = Server::start(machine.command("serve").env("CUDA_VISIBLE_DEVICES", "1,2"));
-    let before = server.until(["", OK, "busy processes", ""]).labels("gpu_info", "uuid index numa_node cpulist");
+    let before = server
+        .until(["", OK, "busy processes", ""])
+        .labels("gpu_info", "uuid index numa_node cpulist");
     machine.list([0, 2, 3]);
     machine.remove(&format!("sys/bus/pci/devices/{}", address(1)));
     for scrape in [server.scrape(), server.scrape()] {
         assert_eq!(scrape.verdicts(), ["", LOST, "busy processes", ""]);
         assert_eq!(
-            (scrape.labels("gpu_info", "uuid index numa_node cpulist"), scrape.get("gpus_on_bus")),
+            (
+                scrape.labels("gpu_info", "uuid index numa_node cpulist"),
+                scrape.get("gpus_on_bus")
+            ),
             (before.clone(), Some(3.0))
         );
     }
@@ -61,10 +70,17 @@ fn a_card_that_was_dead_at_start_is_named_by_its_address() {
     machine.gpu(2, "fault.handle=error:4");
     let scrape = machine.metrics("");
     assert_eq!(scrape.verdicts(), [OK, LOST, "", OK]);
-    assert_eq!(scrape.labels_of(1, "gpu_info", "uuid index numa_node"), [" 1 0"]);
+    assert_eq!(
+        scrape.labels_of(1, "gpu_info", "uuid index numa_node"),
+        [" 1 0"]
+    );
 
     machine.list([0, 1, 2]);
-    assert_eq!(machine.metrics("").verdicts(), [OK, "", "", ""], "two of three cards fit, so none may be accused");
+    assert_eq!(
+        machine.metrics("").verdicts(),
+        [OK, "", "", ""],
+        "two of three cards fit, so none may be accused"
+    );
     assert!(machine.run("check").stdout.contains("cannot identify"));
     machine.device_file(&address(3), "config", [0xff; 64]);
     assert_eq!(machine.metrics("").verdicts(), [OK, LOST, "", LOST]);
@@ -75,7 +91,10 @@ fn the_device_file_tells_which_of_eight_cards_was_ours() {
     let machine = Machine::new(8);
     machine.list([5]);
     machine.gpu(5, "fault.handle=error:15");
-    machine.write(&format!("proc/driver/nvidia/gpus/{}/information", address(5)), "Model: H100\nDevice Minor: \t 2\n");
+    machine.write(
+        &format!("proc/driver/nvidia/gpus/{}/information", address(5)),
+        "Model: H100\nDevice Minor: \t 2\n",
+    );
     machine.write("dev/nvidia2", "");
     let scrape = machine.metrics("");
     assert_eq!((scrape.gpus(), scrape.verdict(5).as_str()), (vec![5], LOST));
@@ -87,11 +106,20 @@ fn a_device_file_that_gives_enodev_is_a_lost_card() {
     use nix::sys::stat::{Mode, SFlag, makedev, mknod};
     let machine = Machine::new(2);
     machine.list([0]);
-    machine.write(&format!("proc/driver/nvidia/gpus/{}/information", address(1)), "Device Minor: \t 1\n");
+    machine.write(
+        &format!("proc/driver/nvidia/gpus/{}/information", address(1)),
+        "Device Minor: \t 1\n",
+    );
     assert_eq!(machine.metrics("").verdicts(), [OK, ""]);
     // The temporary folder may be mounted nodev. No driver has this minor of the misc major, so opening it gives ENODEV.
     let devices = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    mknod(&devices.path().join("nvidia1"), SFlag::S_IFCHR, Mode::S_IRUSR, makedev(10, 1_000_000)).unwrap();
+    mknod(
+        &devices.path().join("nvidia1"),
+        SFlag::S_IFCHR,
+        Mode::S_IRUSR,
+        makedev(10, 1_000_000),
+    )
+    .unwrap();
     std::os::unix::fs::symlink(&devices, machine.path("root/dev")).unwrap();
     assert_eq!(machine.metrics("").verdicts(), [OK, LOST]);
 }
@@ -128,7 +156,10 @@ fn a_hang_costs_one_card_through_worker_restarts() {
 fn a_card_that_hangs_from_the_start_is_named_by_its_address() {
     let machine = Machine::new(3);
     machine.gpu(2, "fault.handle=forever");
-    assert_eq!(machine.metrics("--nvml.hang-after=1s").verdicts(), [OK, OK, HUNG]);
+    assert_eq!(
+        machine.metrics("--nvml.hang-after=1s").verdicts(),
+        [OK, OK, HUNG]
+    );
 }
 
 #[test]
@@ -157,14 +188,29 @@ fn a_scrapers_own_timeout_shortens_its_wait_alone() {
     std::thread::scope(|scope| {
         let patient = scope.spawn(|| server.scrape());
         let began = Instant::now();
-        let hurried = Scrape::parse(server.get_with("/metrics", "X-Prometheus-Scrape-Timeout-Seconds: 2\r\n").text());
+        let hurried = Scrape::parse(
+            server
+                .get_with("/metrics", "X-Prometheus-Scrape-Timeout-Seconds: 2\r\n")
+                .text(),
+        );
         assert!(began.elapsed() < Duration::from_secs(10));
-        assert_eq!((hurried.verdicts(), hurried.get("cpu_pus")), ([OK, UNREADABLE].map(String::from), Some(8.0)));
+        assert_eq!(
+            (hurried.verdicts(), hurried.get("cpu_pus")),
+            ([OK, UNREADABLE].map(String::from), Some(8.0))
+        );
         machine.gpu(1, "fault.memory=");
         assert_eq!(patient.join().unwrap().verdicts(), [OK; 2]);
     });
     for odd in ["soon", "-1", "0", "1e400", "NaN"] {
-        assert_eq!(server.get_with("/metrics", &format!("X-Prometheus-Scrape-Timeout-Seconds: {odd}\r\n")).status, 200);
+        assert_eq!(
+            server
+                .get_with(
+                    "/metrics",
+                    &format!("X-Prometheus-Scrape-Timeout-Seconds: {odd}\r\n")
+                )
+                .status,
+            200
+        );
     }
 }
 
@@ -173,10 +219,18 @@ fn a_card_that_crashes_the_library_costs_only_itself() {
     for call in ["handle", "uuid", "memory", "nvlinks"] {
         let machine = Machine::new(4);
         machine.gpu(2, &format!("fault.{call}=crash"));
-        assert_eq!(machine.metrics("").verdicts(), [OK, OK, UNREADABLE, OK], "{call}");
+        assert_eq!(
+            machine.metrics("").verdicts(),
+            [OK, OK, UNREADABLE, OK],
+            "{call}"
+        );
         let server = machine.serve("--sample.timeout=10s");
         for _ in 0..4 {
-            assert_eq!(server.scrape().verdicts(), [OK, OK, UNREADABLE, OK], "{call}");
+            assert_eq!(
+                server.scrape().verdicts(),
+                [OK, OK, UNREADABLE, OK],
+                "{call}"
+            );
         }
         machine.gpu(2, &format!("fault.{call}="));
         server.until([OK; 4]);
@@ -198,19 +252,32 @@ fn xids_are_counted_and_a_fatal_one_holds_only_without_a_recovery_action() {
     machine.gpu(2, "recovery=");
     let server = machine.serve("--gpu.xid-hold=3s");
     server.until([OK; 3]);
-    [(1, 79), (1, 79), (2, 13)].into_iter().for_each(|(gpu, code)| machine.xid(gpu, code));
-    eventually("the Xids", || server.scrape().of(2, "gpu_xid_errors_total xid=13") == Some(1.0));
+    [(1, 79), (1, 79), (2, 13)]
+        .into_iter()
+        .for_each(|(gpu, code)| machine.xid(gpu, code));
+    eventually("the Xids", || {
+        server.scrape().of(2, "gpu_xid_errors_total xid=13") == Some(1.0)
+    });
     assert_eq!(server.scrape().verdicts(), [OK; 3]);
     machine.xid(2, 48);
     server.until([OK, OK, "faulty xid"]);
     assert!(!server.holds_driver());
     let later = server.until([OK; 3]);
     assert_eq!(
-        (later.of(1, "gpu_xid_errors_total xid=79"), later.of(2, "gpu_xid_errors_total xid=48")),
+        (
+            later.of(1, "gpu_xid_errors_total xid=79"),
+            later.of(2, "gpu_xid_errors_total xid=48")
+        ),
         (Some(2.0), Some(1.0))
     );
     let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
-    assert!((now - 60.0..now).contains(&later.of(2, "gpu_xid_last_timestamp_seconds xid=48").unwrap()));
+    assert!(
+        (now - 60.0..now).contains(
+            &later
+                .of(2, "gpu_xid_last_timestamp_seconds xid=48")
+                .unwrap()
+        )
+    );
 }
 
 #[test]
@@ -218,5 +285,7 @@ fn the_first_card_crashing_a_slow_driver_does_not_starve_the_rest() {
     let machine = Machine::new(3);
     machine.driver("fault.init=delay:600");
     machine.gpu(0, "fault.handle=crash");
-    machine.serve("--sample.timeout=500ms").until([UNREADABLE, OK, OK]);
+    machine
+        .serve("--sample.timeout=500ms")
+        .until([UNREADABLE, OK, OK]);
 }

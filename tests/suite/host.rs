@@ -5,7 +5,12 @@ use crate::support::*;
 const NODES: &str = "sys/devices/system/node";
 
 fn accessible(scrape: &Scrape) -> [Option<f64>; 3] {
-    ["cpu_accessible_pus", "cpu_accessible_cores", "cpu_quota_pus"].map(|name| scrape.get(name))
+    [
+        "cpu_accessible_pus",
+        "cpu_accessible_cores",
+        "cpu_quota_pus",
+    ]
+    .map(|name| scrape.get(name))
 }
 
 #[test]
@@ -13,12 +18,24 @@ fn this_machine_agrees_with_the_kernel() {
     let machine = Machine::new(0);
     let scrape = machine.metrics("--path.rootfs=/ --nvml.library=/no/driver.so");
     // SAFETY: sysconf takes no pointer.
-    assert_eq!(scrape.get("cpu_pus"), Some(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) } as f64));
+    assert_eq!(
+        scrape.get("cpu_pus"),
+        Some(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) } as f64)
+    );
     assert_eq!(scrape.sources_down(), ["nvml"]);
     let cpu = nix::sched::sched_getcpu().unwrap().to_string();
-    let pinned =
-        Output::of(machine.program("taskset").args(["-c", &cpu, BINARY, "metrics", "--path.rootfs=/"])).success();
-    assert_eq!(Scrape::parse(&pinned).labels("cpu_accessible_info", "cpulist"), [cpu]);
+    let pinned = Output::of(machine.program("taskset").args([
+        "-c",
+        &cpu,
+        BINARY,
+        "metrics",
+        "--path.rootfs=/",
+    ]))
+    .success();
+    assert_eq!(
+        Scrape::parse(&pinned).labels("cpu_accessible_info", "cpulist"),
+        [cpu]
+    );
 }
 
 #[test]
@@ -27,17 +44,34 @@ fn a_machine_without_a_gpu_or_a_driver_is_normal() {
     assert_eq!(output.stderr, "");
     let scrape = Scrape::parse(&output.success());
     assert_eq!(
-        (scrape.status().as_str(), scrape.get("gpus"), scrape.get("gpus_on_bus")),
+        (
+            scrape.status().as_str(),
+            scrape.get("gpus"),
+            scrape.get("gpus_on_bus")
+        ),
         ("no_driver", Some(0.0), Some(0.0))
     );
-    assert_eq!(["cpu_packages", "cpu_cores", "cpu_pus"].map(|name| scrape.get(name).unwrap()), [2.0, 4.0, 8.0]);
-    assert_eq!(scrape.get("numa_node_memory_available_bytes numa_node=1"), Some((50 * GIB) as f64));
+    assert_eq!(
+        ["cpu_packages", "cpu_cores", "cpu_pus"].map(|name| scrape.get(name).unwrap()),
+        [2.0, 4.0, 8.0]
+    );
+    assert_eq!(
+        scrape.get("numa_node_memory_available_bytes numa_node=1"),
+        Some((50 * GIB) as f64)
+    );
 }
 
 #[test]
 fn hwloc_variables_change_nothing() {
-    let output = Output::of(Machine::new(0).command("metrics").env("HWLOC_SYNTHETIC", "pack:9 core:1 pu:1"));
-    assert_eq!(Scrape::parse(&output.success()).get("cpu_packages"), Some(2.0));
+    let output = Output::of(
+        Machine::new(0)
+            .command("metrics")
+            .env("HWLOC_SYNTHETIC", "pack:9 core:1 pu:1"),
+    );
+    assert_eq!(
+        Scrape::parse(&output.success()).get("cpu_packages"),
+        Some(2.0)
+    );
 }
 
 #[test]
@@ -46,9 +80,18 @@ fn a_kernel_without_numa_is_one_node() {
     machine.remove(NODES);
     machine.remove(&format!("sys/bus/pci/devices/{}/numa_node", address(0)));
     let scrape = machine.metrics("");
-    assert_eq!(scrape.labels("numa_node_info", "numa_node cpulist kind"), ["0 0-7 cpu"]);
-    assert_eq!(scrape.get("numa_node_memory_total_bytes"), scrape.get("memory_total_bytes"));
-    assert_eq!((scrape.of(0, "gpu_numa_node"), scrape.sources_down()), (Some(0.0), vec![]));
+    assert_eq!(
+        scrape.labels("numa_node_info", "numa_node cpulist kind"),
+        ["0 0-7 cpu"]
+    );
+    assert_eq!(
+        scrape.get("numa_node_memory_total_bytes"),
+        scrape.get("memory_total_bytes")
+    );
+    assert_eq!(
+        (scrape.of(0, "gpu_numa_node"), scrape.sources_down()),
+        (Some(0.0), vec![])
+    );
 }
 
 #[test]
@@ -56,9 +99,15 @@ fn an_old_kernel_has_an_online_flag_for_each_cpu() {
     let machine = Machine::new(0);
     machine.remove("sys/devices/system/cpu/online");
     machine.write("sys/devices/system/cpu/cpu5/online", "0\n");
-    assert_eq!(machine.metrics("").labels("numa_node_info", "cpulist"), ["0-1,4", "2-3,6-7"]);
+    assert_eq!(
+        machine.metrics("").labels("numa_node_info", "cpulist"),
+        ["0-1,4", "2-3,6-7"]
+    );
     machine.remove(NODES);
-    assert_eq!(machine.metrics("").labels("numa_node_info", "cpulist"), ["0-4,6-7"]);
+    assert_eq!(
+        machine.metrics("").labels("numa_node_info", "cpulist"),
+        ["0-4,6-7"]
+    );
 }
 
 #[test]
@@ -69,18 +118,30 @@ fn sparse_nodes_keep_their_ids_kinds_and_distances() {
     for (id, gib) in [(8, 16), (9, 0), (252, 16), (253, 16)] {
         machine.node(id, "", gib, "11 12 13 14 15");
     }
-    machine
-        .write(&format!("proc/driver/nvidia/gpus/{}/numa_status", address(0)), "Node:      252\nStatus:    online\n");
+    machine.write(
+        &format!("proc/driver/nvidia/gpus/{}/numa_status", address(0)),
+        "Node:      252\nStatus:    online\n",
+    );
     machine.gpu(0, "memory_node=253");
     let scrape = machine.metrics("");
     assert_eq!(
         scrape.labels("numa_node_info", "numa_node kind"),
         ["1 cpu", "8 memory", "9 memory", "252 gpu", "253 gpu"]
     );
-    assert_eq!(scrape.labels("numa_distance numa_node=1", "peer_numa_node"), ["1", "8", "252", "253"]);
-    assert_eq!(scrape.get("numa_distance numa_node=1 peer_numa_node=252"), Some(40.0));
+    assert_eq!(
+        scrape.labels("numa_distance numa_node=1", "peer_numa_node"),
+        ["1", "8", "252", "253"]
+    );
+    assert_eq!(
+        scrape.get("numa_distance numa_node=1 peer_numa_node=252"),
+        Some(40.0)
+    );
     assert_eq!(scrape.select("numa_distance numa_node=9").count(), 0);
-    assert_eq!(scrape.of(0, "gpu_numa_node"), Some(1.0), "sysfs names a node that is offline");
+    assert_eq!(
+        scrape.of(0, "gpu_numa_node"),
+        Some(1.0),
+        "sysfs names a node that is offline"
+    );
 }
 
 #[test]
@@ -92,7 +153,10 @@ fn a_gpus_node_comes_from_evidence_and_is_never_a_default() {
     machine.gpu(2, "affinity=0x3");
     machine.device_file(&address(3), "local_cpulist", "0-7\n");
     let scrape = machine.metrics("");
-    assert_eq!(scrape.labels("gpu_info", "numa_node cpulist"), ["1 2-3,6-7", "1 2-3,6-7", " ", " "]);
+    assert_eq!(
+        scrape.labels("gpu_info", "numa_node cpulist"),
+        ["1 2-3,6-7", "1 2-3,6-7", " ", " "]
+    );
     assert_eq!(scrape.select("gpu_numa_node").count(), 2);
 }
 
@@ -101,7 +165,12 @@ fn any_display_device_that_nvml_names_has_its_node() {
     let machine = Machine::new(1);
     machine.pci("pci0000:90", "0000:90:00.0", (0x1234, 0x1111, 0x0380), 1);
     machine.gpu(0, "bus=0000:90:00.0");
-    assert_eq!(machine.metrics("").labels("gpu_info", "pci_bus_id numa_node"), ["0000:90:00.0 1"]);
+    assert_eq!(
+        machine
+            .metrics("")
+            .labels("gpu_info", "pci_bus_id numa_node"),
+        ["0000:90:00.0 1"]
+    );
 }
 
 #[test]
@@ -114,31 +183,58 @@ fn the_topology_follows_cpus_nodes_and_gpus_without_a_restart() {
     machine.pci(&switch_port(0, 1), &address(1), (NVIDIA, 0x2330, 0x0302), 0);
     machine.bind(1, "nouveau");
     let scrape = server.until(["available", "disabled other_driver"]);
-    assert_eq!((scrape.get("cpu_pus"), scrape.get("cpu_cores")), (Some(5.0), Some(3.0)));
-    assert_eq!(scrape.labels("numa_node_info", "cpulist"), ["1,5", "2-3,6", ""]);
+    assert_eq!(
+        (scrape.get("cpu_pus"), scrape.get("cpu_cores")),
+        (Some(5.0), Some(3.0))
+    );
+    assert_eq!(
+        scrape.labels("numa_node_info", "cpulist"),
+        ["1,5", "2-3,6", ""]
+    );
     assert_eq!(scrape.labels_of(0, "gpu_info", "cpulist"), ["1,5"]);
 }
 
 #[test]
 fn online_accessible_and_quota_are_three_numbers_under_cgroup_v2() {
     let machine = Machine::new(0);
-    assert_eq!(accessible(&machine.metrics("")), [Some(8.0), Some(4.0), None]);
+    assert_eq!(
+        accessible(&machine.metrics("")),
+        [Some(8.0), Some(4.0), None]
+    );
     machine.write("proc/mounts", "cgroup2 /sys/fs/cgroup cgroup2 rw 0 0\n");
     machine.write("proc/self/cgroup", "0::/pod/container\n");
-    machine.write("proc/self/status", "Cpus_allowed_list:\t0-6\nMems_allowed_list:\t1\n");
+    machine.write(
+        "proc/self/status",
+        "Cpus_allowed_list:\t0-6\nMems_allowed_list:\t1\n",
+    );
     machine.write("sys/fs/cgroup/pod/cpuset.cpus.effective", "2-3,6-7\n");
     machine.write("sys/fs/cgroup/pod/cpu.max", "150000 100000\n");
     machine.write("sys/fs/cgroup/pod/container/cpu.max", "400000 100000\n");
     machine.write("sys/fs/cgroup/cpu.max", "max 100000\n");
     let scrape = machine.metrics("");
     assert_eq!(accessible(&scrape), [Some(3.0), Some(2.0), Some(1.5)]);
-    assert_eq!(scrape.labels("cpu_accessible_info", "cpulist memory_nodes"), ["2-3,6 1"]);
-    assert_eq!(scrape.select("numa_node_accessible_pus").map(|(_, pus)| pus).collect::<Vec<_>>(), [0.0, 3.0]);
-    assert_eq!(accessible(&machine.metrics("--cpu.accessible-to=host")), [Some(8.0), Some(4.0), None]);
+    assert_eq!(
+        scrape.labels("cpu_accessible_info", "cpulist memory_nodes"),
+        ["2-3,6 1"]
+    );
+    assert_eq!(
+        scrape
+            .select("numa_node_accessible_pus")
+            .map(|(_, pus)| pus)
+            .collect::<Vec<_>>(),
+        [0.0, 3.0]
+    );
+    assert_eq!(
+        accessible(&machine.metrics("--cpu.accessible-to=host")),
+        [Some(8.0), Some(4.0), None]
+    );
 
     machine.write("sys/fs/cgroup/pod/cpuset.cpus.effective", "2-");
     let scrape = machine.metrics("");
-    assert_eq!((accessible(&scrape), scrape.sources_down()), ([None, None, Some(1.5)], vec!["cgroup"]));
+    assert_eq!(
+        (accessible(&scrape), scrape.sources_down()),
+        ([None, None, Some(1.5)], vec!["cgroup"])
+    );
 }
 
 #[test]
@@ -149,12 +245,18 @@ fn another_process_is_followed_under_cgroup_v1_until_it_ends() {
         "cgroup /cg/cpu,cpuacct cgroup rw,cpu,cpuacct 0 0\ncgroup /cg/cpuset cgroup rw,cpuset 0 0\n",
     );
     // As in a container, the mount points are the process's own cgroups.
-    machine.write("proc/77/cgroup", "3:cpuset:/docker/abc\n2:cpu,cpuacct:/docker/abc\n");
+    machine.write(
+        "proc/77/cgroup",
+        "3:cpuset:/docker/abc\n2:cpu,cpuacct:/docker/abc\n",
+    );
     machine.write("proc/77/status", "Cpus_allowed:\t11\n");
     machine.write("cg/cpu,cpuacct/cpu.cfs_quota_us", "25000\n");
     machine.write("cg/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
     let server = machine.serve("--cpu.accessible-to=77");
-    assert_eq!(accessible(&server.scrape()), [Some(2.0), Some(1.0), Some(0.25)]);
+    assert_eq!(
+        accessible(&server.scrape()),
+        [Some(2.0), Some(1.0), Some(0.25)]
+    );
     machine.remove("proc/77");
     assert_eq!(accessible(&server.scrape()), [None; 3]);
 }
@@ -165,15 +267,31 @@ fn a_broken_or_huge_file_costs_one_reading() {
     let gpu_node = format!("sys/bus/pci/devices/{}/numa_node", address(1));
     for (file, source, lost) in [
         ("proc/meminfo", "memory", "memory_total_bytes"),
-        (&format!("{NODES}/node1/meminfo"), "numa", "numa_node_memory_total_bytes numa_node=1"),
-        (&format!("{NODES}/node0/distance"), "numa", "numa_distance numa_node=0"),
-        (&gpu_node, "pci", &format!("gpu_numa_node pci_bus_id={}", address(1))),
+        (
+            &format!("{NODES}/node1/meminfo"),
+            "numa",
+            "numa_node_memory_total_bytes numa_node=1",
+        ),
+        (
+            &format!("{NODES}/node0/distance"),
+            "numa",
+            "numa_distance numa_node=0",
+        ),
+        (
+            &gpu_node,
+            "pci",
+            &format!("gpu_numa_node pci_bus_id={}", address(1)),
+        ),
     ] {
         for contents in ["Node 1 MemTotal:  671".into(), "7".repeat(4 << 20)] {
             let machine = Machine::new(2);
             machine.write(file, contents);
             let scrape = machine.metrics("");
-            assert_eq!((scrape.sources_down(), scrape.select(lost).count()), (vec![source], 0), "{file}");
+            assert_eq!(
+                (scrape.sources_down(), scrape.select(lost).count()),
+                (vec![source], 0),
+                "{file}"
+            );
             assert!(scrape.0.len() >= whole.0.len() - 3, "{file}");
             assert_eq!(scrape.verdicts(), ["available"; 2]);
         }
@@ -182,7 +300,10 @@ fn a_broken_or_huge_file_costs_one_reading() {
 
 #[test]
 fn a_cut_or_huge_mask_never_reaches_hwloc() {
-    let (masks, huge) = ("sys/devices/system/cpu/cpu4/topology", "ffffffff,".repeat(1 << 20));
+    let (masks, huge) = (
+        "sys/devices/system/cpu/cpu4/topology",
+        "ffffffff,".repeat(1 << 20),
+    );
     let node_map = format!("{NODES}/node0/cpumap");
     for (file, contents) in [
         (format!("{masks}/core_cpus"), "1"),
@@ -196,7 +317,11 @@ fn a_cut_or_huge_mask_never_reaches_hwloc() {
         assert!(output.stderr.contains(&file), "{}", output.stderr);
         let scrape = Scrape::parse(&output.success());
         assert_eq!(
-            (scrape.get("cpu_cores"), scrape.sources_down(), scrape.verdict(0).as_str()),
+            (
+                scrape.get("cpu_cores"),
+                scrape.sources_down(),
+                scrape.verdict(0).as_str()
+            ),
             (None, vec!["cpu"], "available")
         );
     }
@@ -207,8 +332,14 @@ fn unreadable_cpus_are_not_replaced_by_those_of_this_machine() {
     let machine = Machine::new(1);
     (0..8).for_each(|cpu| machine.remove(&format!("sys/devices/system/cpu/cpu{cpu}")));
     let scrape = machine.metrics("");
-    assert_eq!((scrape.get("cpu_pus"), scrape.sources_down()), (None, vec!["cpu"]));
-    assert_eq!(scrape.labels("gpu_info", "numa_node cpulist"), ["0 0-1,4-5"]);
+    assert_eq!(
+        (scrape.get("cpu_pus"), scrape.sources_down()),
+        (None, vec!["cpu"])
+    );
+    assert_eq!(
+        scrape.labels("gpu_info", "numa_node cpulist"),
+        ["0 0-1,4-5"]
+    );
 }
 
 #[test]
@@ -217,11 +348,18 @@ fn a_reader_that_blocks_delays_no_other_and_does_not_multiply() {
     // hwloc opens this file without O_NONBLOCK, and a pipe without a writer keeps it waiting.
     let file = "sys/devices/system/cpu/cpu0/topology/core_id";
     machine.remove(file);
-    nix::unistd::mkfifo(&machine.path("root").join(file), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    nix::unistd::mkfifo(
+        &machine.path("root").join(file),
+        nix::sys::stat::Mode::S_IRWXU,
+    )
+    .unwrap();
     let server = machine.serve("--sample.timeout=1s");
     for _ in 0..40 {
         let scrape = Scrape::parse(server.get("/metrics").text());
-        assert_eq!((scrape.sources_down(), scrape.verdict(0).as_str()), (vec!["cpu"], "available"));
+        assert_eq!(
+            (scrape.sources_down(), scrape.verdict(0).as_str()),
+            (vec!["cpu"], "available")
+        );
     }
     assert!(status(server.pid(), "Threads").unwrap() < 16);
 }

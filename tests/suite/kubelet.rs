@@ -29,16 +29,40 @@ fn field(number: u8, bytes: impl AsRef<[u8]>) -> Vec<u8> {
 
 fn pod(name: &str, holdings: Vec<u8>) -> Vec<u8> {
     let cpu_ids = field(3, [1, 2]);
-    field(1, [field(1, name), field(2, "ml"), field(3, [field(1, "main"), cpu_ids, holdings].concat())].concat())
+    field(
+        1,
+        [
+            field(1, name),
+            field(2, "ml"),
+            field(3, [field(1, "main"), cpu_ids, holdings].concat()),
+        ]
+        .concat(),
+    )
 }
 
 fn devices(resource: &str, ids: &[&str]) -> Vec<u8> {
-    field(2, [field(1, resource), ids.iter().flat_map(|id| field(2, id)).collect()].concat())
+    field(
+        2,
+        [
+            field(1, resource),
+            ids.iter().flat_map(|id| field(2, id)).collect(),
+        ]
+        .concat(),
+    )
 }
 
 fn claim(driver: &str, device: &str, cdi_name: &str) -> Vec<u8> {
-    let resource = [field(1, field(1, cdi_name)), field(2, driver), field(3, "pool"), field(4, device)].concat();
-    field(5, [field(2, "claim"), field(3, "ml"), field(4, resource)].concat())
+    let resource = [
+        field(1, field(1, cdi_name)),
+        field(2, driver),
+        field(3, "pool"),
+        field(4, device),
+    ]
+    .concat();
+    field(
+        5,
+        [field(2, "claim"), field(3, "ml"), field(4, resource)].concat(),
+    )
 }
 
 /// It stops when it is dropped.
@@ -49,35 +73,52 @@ struct Kubelet {
 impl Kubelet {
     fn start(machine: &Machine, pods: &[Vec<u8>], delay: Duration, grpc_status: u16) -> Self {
         let message = pods.concat();
-        let frame = Bytes::from([&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat());
+        let frame =
+            Bytes::from([&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat());
         let _ = fs::remove_file(machine.path("kubelet.sock"));
         let listener = UnixListener::bind(machine.path("kubelet.sock")).unwrap();
         listener.set_nonblocking(true).unwrap();
         let list = move |request: Request<Incoming>| {
             assert_eq!(request.uri().path(), "/v1.PodResourcesLister/List");
-            let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), grpc_status.into())]);
-            let body = Full::new(if grpc_status == 0 { frame.clone() } else { Bytes::new() });
+            let trailers =
+                HeaderMap::from_iter([("grpc-status".parse().unwrap(), grpc_status.into())]);
+            let body = Full::new(if grpc_status == 0 {
+                frame.clone()
+            } else {
+                Bytes::new()
+            });
             async move {
-                assert_eq!(request.into_body().collect().await.unwrap().to_bytes(), [0; 5][..]);
+                assert_eq!(
+                    request.into_body().collect().await.unwrap().to_bytes(),
+                    [0; 5][..]
+                );
                 tokio::time::sleep(delay).await;
                 let body = body.with_trailers(async { Some(Ok::<_, Infallible>(trailers)) });
-                Response::builder().header("content-type", "application/grpc").body(body)
+                Response::builder()
+                    .header("content-type", "application/grpc")
+                    .body(body)
             }
         };
         let (stop, stopped) = oneshot::channel();
         thread::spawn(move || {
-            tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-                let listener = tokio::net::UnixListener::from_std(listener).unwrap();
-                tokio::spawn(async move {
-                    while let Ok((stream, _)) = listener.accept().await {
-                        tokio::spawn(
-                            http2::Builder::new(TokioExecutor::new())
-                                .serve_connection(TokioIo::new(stream), service_fn(list.clone())),
-                        );
-                    }
-                });
-                let _ = stopped.await;
-            })
+            tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()
+                .unwrap()
+                .block_on(async {
+                    let listener = tokio::net::UnixListener::from_std(listener).unwrap();
+                    tokio::spawn(async move {
+                        while let Ok((stream, _)) = listener.accept().await {
+                            tokio::spawn(
+                                http2::Builder::new(TokioExecutor::new()).serve_connection(
+                                    TokioIo::new(stream),
+                                    service_fn(list.clone()),
+                                ),
+                            );
+                        }
+                    });
+                    let _ = stopped.await;
+                })
         });
         Self { _stop: stop }
     }
@@ -95,20 +136,63 @@ fn every_form_of_device_id_is_tied_to_its_card_or_slice() {
     let shared = |share: u32| format!("{}::{share}", uuid(1));
     let pods = [
         pod("whole", devices("nvidia.com/gpu", &[&uuid(0), &uuid(0x77)])),
-        pod("shared-a", devices("nvidia.com/gpu.shared", &[&shared(0), &shared(1)])),
+        pod(
+            "shared-a",
+            devices("nvidia.com/gpu.shared", &[&shared(0), &shared(1)]),
+        ),
         pod("shared-b", devices("nvidia.com/gpu.shared", &[&shared(2)])),
-        pod("gke", devices("nvidia.com/gpu", &["nvidia9", "nvidia3/vgpu1", "nvidia5/gi8/vgpu0"])),
-        pod("renamed", devices("nvidia.com/h100", &[&format!("{}-3", uuid(4))])),
-        pod("slice", devices("nvidia.com/mig-1g.10gb", &[&format!("{}::3", mig_uuid(0))])),
-        pod("no-gpu", [devices("rdma/hca", &["nvidia6"]), devices("nvidia.com/hostdev", &["7"])].concat()),
+        pod(
+            "gke",
+            devices(
+                "nvidia.com/gpu",
+                &["nvidia9", "nvidia3/vgpu1", "nvidia5/gi8/vgpu0"],
+            ),
+        ),
+        pod(
+            "renamed",
+            devices("nvidia.com/h100", &[&format!("{}-3", uuid(4))]),
+        ),
+        pod(
+            "slice",
+            devices("nvidia.com/mig-1g.10gb", &[&format!("{}::3", mig_uuid(0))]),
+        ),
+        pod(
+            "no-gpu",
+            [
+                devices("rdma/hca", &["nvidia6"]),
+                devices("nvidia.com/hostdev", &["7"]),
+            ]
+            .concat(),
+        ),
     ];
     let _kubelet = Kubelet::with(&machine, &pods);
     let scrape = machine.metrics("--owners=kubernetes");
-    assert_eq!(scrape.verdicts(), [ALLOCATED, ALLOCATED, ALLOCATED, ALLOCATED, ALLOCATED, "disabled mig", OK]);
-    let holders = scrape
-        .labels("gpu_allocation_info scheduler=kubernetes workload_namespace=ml workload_container=main", "workload");
-    assert_eq!(holders, ["whole", "shared-a", "shared-b", "gke", "gke", "renamed", "slice", "gke"]);
-    assert_eq!(scrape.labels_of(5, "gpu_allocation_info", "mig_uuid"), [mig_uuid(0), mig_uuid(1)]);
+    assert_eq!(
+        scrape.verdicts(),
+        [
+            ALLOCATED,
+            ALLOCATED,
+            ALLOCATED,
+            ALLOCATED,
+            ALLOCATED,
+            "disabled mig",
+            OK
+        ]
+    );
+    let holders = scrape.labels(
+        "gpu_allocation_info scheduler=kubernetes workload_namespace=ml workload_container=main",
+        "workload",
+    );
+    assert_eq!(
+        holders,
+        [
+            "whole", "shared-a", "shared-b", "gke", "gke", "renamed", "slice", "gke"
+        ]
+    );
+    assert_eq!(
+        scrape.labels_of(5, "gpu_allocation_info", "mig_uuid"),
+        [mig_uuid(0), mig_uuid(1)]
+    );
     assert_eq!(scrape.labels("mig_available", "mig_uuid"), [mig_uuid(2)]);
 }
 
@@ -116,11 +200,27 @@ fn every_form_of_device_id_is_tied_to_its_card_or_slice() {
 fn a_claim_or_id_that_cannot_be_tied_leaves_no_card_available() {
     let machine = Machine::new(3);
     machine.gpu(2, "minor=7");
-    let gpu_claim = |device: &str| claim("gpu.nvidia.com", device, &format!("k8s.gpu.nvidia.com/claim=1234-{device}"));
+    let gpu_claim = |device: &str| {
+        claim(
+            "gpu.nvidia.com",
+            device,
+            &format!("k8s.gpu.nvidia.com/claim=1234-{device}"),
+        )
+    };
     for (holdings, verdicts) in [
         (gpu_claim("gpu-1"), [OK, ALLOCATED, OK]),
-        (claim("", "", &format!("k8s.gpu.nvidia.com/device={}", uuid(2))), [OK, OK, ALLOCATED]),
-        (claim("compute-domain.nvidia.com", "channel-0", "k8s.compute-domain.nvidia.com/claim=1"), [OK; 3]),
+        (
+            claim("", "", &format!("k8s.gpu.nvidia.com/device={}", uuid(2))),
+            [OK, OK, ALLOCATED],
+        ),
+        (
+            claim(
+                "compute-domain.nvidia.com",
+                "channel-0",
+                "k8s.compute-domain.nvidia.com/claim=1",
+            ),
+            [OK; 3],
+        ),
         (claim("gpu.amd.com", "gpu-0", "amd.com/gpu=0"), [OK; 3]),
         (gpu_claim("gpu-2"), [UNKNOWN; 3]),
         (gpu_claim("gpu-0-mig-1g10gb-19-0"), [UNKNOWN; 3]),
@@ -138,12 +238,23 @@ fn a_kubelet_that_is_absent_slow_refusing_or_oversized_costs_only_the_allocation
     let job = pod("job", devices("nvidia.com/gpu", &[&uuid(1)]));
     let assert_unknown = || {
         let scrape = server.until([UNKNOWN; 2]);
-        assert_eq!((scrape.sources_down(), scrape.select("gpu_allocation_info").count()), (vec!["kubernetes"], 0));
+        assert_eq!(
+            (
+                scrape.sources_down(),
+                scrape.select("gpu_allocation_info").count()
+            ),
+            (vec!["kubernetes"], 0)
+        );
         assert_eq!(scrape.of(0, "gpu_free"), Some(1.0));
     };
     assert_unknown();
     let huge = pod(&"x".repeat(17 << 20), Vec::new());
-    for (pods, seconds, status) in [(job.clone(), 60, 0), (job.clone(), 0, 8), (huge, 0, 0), (vec![0xff; 9], 0, 0)] {
+    for (pods, seconds, status) in [
+        (job.clone(), 60, 0),
+        (job.clone(), 0, 8),
+        (huge, 0, 0),
+        (vec![0xff; 9], 0, 0),
+    ] {
         let healthy = Kubelet::with(&machine, std::slice::from_ref(&job));
         server.until([OK, ALLOCATED]);
         drop(healthy);
@@ -160,5 +271,7 @@ fn a_kubelet_that_never_answers_leaks_no_connection() {
     server.until([UNKNOWN]);
     let before = open_files(server.pid()).len();
     (0..10).for_each(|_| assert_ne!(server.scrape().verdict(0), OK));
-    eventually("the connections' end", || open_files(server.pid()).len() <= before + 1);
+    eventually("the connections' end", || {
+        open_files(server.pid()).len() <= before + 1
+    });
 }

@@ -17,8 +17,14 @@ fn stall(server: &Server, connections: usize) -> Vec<TcpStream> {
     let open = |n: usize| {
         let mut stream = server.connect();
         // The server may have closed it already.
-        let _ = stream
-            .write_all(["", &unfinished, "GET /metrics HTTP/1.1\r\nAccept-Encoding: gzip\r\n\r\n"][n % 3].as_bytes());
+        let _ = stream.write_all(
+            [
+                "",
+                &unfinished,
+                "GET /metrics HTTP/1.1\r\nAccept-Encoding: gzip\r\n\r\n",
+            ][n % 3]
+                .as_bytes(),
+        );
         stream
     };
     (0..connections).map(open).collect()
@@ -52,7 +58,9 @@ fn a_connection_is_kept_between_scrapes() {
     let mut head = Vec::new();
     while !head.ends_with(b"\r\n\r\n") {
         head.push(0);
-        stream.read_exact(std::slice::from_mut(head.last_mut().unwrap())).unwrap();
+        stream
+            .read_exact(std::slice::from_mut(head.last_mut().unwrap()))
+            .unwrap();
     }
     assert_eq!(request(stream, "/-/ready", "").unwrap().text(), "ok\n");
 }
@@ -61,14 +69,22 @@ fn a_connection_is_kept_between_scrapes() {
 fn a_large_header_is_refused() {
     let machine = Machine::new(0);
     let server = machine.serve("");
-    let status = |bytes: usize| server.get_with("/metrics", &format!("X: {}\r\n", "x".repeat(bytes))).status;
+    let status = |bytes: usize| {
+        server
+            .get_with("/metrics", &format!("X: {}\r\n", "x".repeat(bytes)))
+            .status
+    };
     assert_eq!((status(15_000), status(40_000)), (200, 431));
 }
 
 #[test]
 fn a_low_descriptor_limit_leaves_room_for_reading() {
     let machine = Machine::new(2);
-    let server = Server::start(machine.program("prlimit").args(["--nofile=48", BINARY, "--nvml.session=per-scrape"]));
+    let server = Server::start(machine.program("prlimit").args([
+        "--nofile=48",
+        BINARY,
+        "--nvml.session=per-scrape",
+    ]));
     let _stalled = stall(&server, 200);
     assert_eq!(server.until(["available"; 2]).sources_down(), [""; 0]);
 }
@@ -79,11 +95,18 @@ fn running_out_of_descriptors_neither_ends_nor_spins_the_service() {
     let server = machine.serve("");
     server.until(["available"]);
     let limit = |files: &str| {
-        Output::of(machine.program("prlimit").args([format!("--pid={}", server.pid()), format!("--nofile={files}:")]))
-            .success()
+        Output::of(machine.program("prlimit").args([
+            format!("--pid={}", server.pid()),
+            format!("--nofile={files}:"),
+        ]))
+        .success()
     };
     let ticks = || {
-        procfs::process::Process::new(server.pid() as i32).unwrap().stat().map(|stat| stat.utime + stat.stime).unwrap()
+        procfs::process::Process::new(server.pid() as i32)
+            .unwrap()
+            .stat()
+            .map(|stat| stat.utime + stat.stime)
+            .unwrap()
     };
     limit("3");
     let _waiting = server.connect();
@@ -102,8 +125,17 @@ fn no_request_asks_the_driver_within_the_minimum_interval() {
     let server = machine.serve("--sample.min-interval=1h");
     for n in 2..30 {
         for path in ["/metrics", "/", "/api/v1/snapshot", "/api/v1/pick"] {
-            let header = format!("X-Prometheus-Scrape-Timeout-Seconds: {n}\r\nCache-Control: no-cache\r\n");
-            assert_eq!(server.get_with(&format!("{path}?free_threshold={n}&gpus=1&other={n}"), &header).status, 200);
+            let header =
+                format!("X-Prometheus-Scrape-Timeout-Seconds: {n}\r\nCache-Control: no-cache\r\n");
+            assert_eq!(
+                server
+                    .get_with(
+                        &format!("{path}?free_threshold={n}&gpus=1&other={n}"),
+                        &header
+                    )
+                    .status,
+                200
+            );
         }
     }
     assert_eq!(machine.calls(0, "memory"), 1);
@@ -119,7 +151,8 @@ fn concurrent_requests_share_a_sample_and_nothing_polls() {
     assert_eq!(machine.calls(0, "memory"), 0);
     machine.gpu(0, "fault.memory=delay:2000");
     std::thread::scope(|scope| {
-        (0..20).for_each(|_| drop(scope.spawn(|| assert_eq!(server.scrape().verdict(0), "available"))))
+        (0..20)
+            .for_each(|_| drop(scope.spawn(|| assert_eq!(server.scrape().verdict(0), "available"))))
     });
     assert_eq!(machine.calls(0, "memory"), 1);
 }

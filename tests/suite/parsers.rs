@@ -17,13 +17,32 @@ use crate::support::*;
 
 #[test]
 fn cpulists_that_peers_misread() {
-    let ids = |list: &str| list.parse::<CpuSet>().map(|set| set.iter().collect::<Vec<_>>()).ok();
+    let ids = |list: &str| {
+        list.parse::<CpuSet>()
+            .map(|set| set.iter().collect::<Vec<_>>())
+            .ok()
+    };
     assert_eq!(
         (ids("3"), ids("0,2"), ids("\n"), ids(" 1 - 2 , 4\r\n")),
-        (Some(vec![3]), Some(vec![0, 2]), Some(vec![]), Some(vec![1, 2, 4]))
+        (
+            Some(vec![3]),
+            Some(vec![0, 2]),
+            Some(vec![]),
+            Some(vec![1, 2, 4])
+        )
     );
     assert_eq!(ids("0-61,63"), Some((0..62).chain([63]).collect()));
-    for bad in ["1-", "-1", "3-1", "1,,2", "1,", "0-4294967295", "65536", "1-2-3", "a"] {
+    for bad in [
+        "1-",
+        "-1",
+        "3-1",
+        "1,,2",
+        "1,",
+        "0-4294967295",
+        "65536",
+        "1-2-3",
+        "a",
+    ] {
         assert_eq!(ids(bad), None, "{bad}");
     }
 }

@@ -11,7 +11,11 @@ use topo_exporter::{
 use crate::support::{address, seeded, uuid};
 
 pub fn policy() -> Policy {
-    let (threshold, visibility, hold) = ("90".parse().unwrap(), Visibility::default(), Duration::from_secs(30));
+    let (threshold, visibility, hold) = (
+        "90".parse().unwrap(),
+        Visibility::default(),
+        Duration::from_secs(30),
+    );
     Policy {
         threshold,
         visibility,
@@ -29,10 +33,22 @@ pub fn idle() -> Readings {
     let keys = "compute_mode recovery_action remapped_rows retirement_pending fabric_ready licensed mig utilization_percent \
         temperature_celsius power_milliwatts power_limit_milliwatts throttle_bits persistence ecc_correctable ecc_uncorrectable \
         pcie_width pcie_max_width pcie_generation pcie_max_generation nvlinks";
-    let mut readings: serde_json::Value = keys.split_whitespace().map(|key| (key, unsupported.clone())).collect();
-    let memory = Ok(GpuMemory { total_bytes: 80 << 30, free_bytes: 80 << 30, used_bytes: 0, reserved_bytes: Some(0) });
-    readings["usage"] =
-        serde_json::json!(Usage { memory, compute: Ok(vec![]), mps_clients: Ok(vec![]), graphics: Ok(vec![]) });
+    let mut readings: serde_json::Value = keys
+        .split_whitespace()
+        .map(|key| (key, unsupported.clone()))
+        .collect();
+    let memory = Ok(GpuMemory {
+        total_bytes: 80 << 30,
+        free_bytes: 80 << 30,
+        used_bytes: 0,
+        reserved_bytes: Some(0),
+    });
+    readings["usage"] = serde_json::json!(Usage {
+        memory,
+        compute: Ok(vec![]),
+        mps_clients: Ok(vec![]),
+        graphics: Ok(vec![])
+    });
     readings["reset_demanded"] = false.into();
     serde_json::from_value(readings).unwrap()
 }
@@ -46,9 +62,15 @@ pub fn sample(cards: Vec<Readings>) -> Sample {
         })),
         answer: Answer::Read(Arc::new(readings)),
     };
-    let driver =
-        Driver { slots: cards.into_iter().enumerate().map(slot).collect(), ..Driver::without_gpus(NvmlStatus::Ok) };
-    Sample { driver, claims: Ok(Claims::default()), ..Sample::pending() }
+    let driver = Driver {
+        slots: cards.into_iter().enumerate().map(slot).collect(),
+        ..Driver::without_gpus(NvmlStatus::Ok)
+    };
+    Sample {
+        driver,
+        claims: Ok(Claims::default()),
+        ..Sample::pending()
+    }
 }
 
 pub fn snapshot(sample: Sample, policy: Policy) -> Snapshot {
@@ -56,7 +78,10 @@ pub fn snapshot(sample: Sample, policy: Policy) -> Snapshot {
 }
 
 /// Mostly the harmless value, so that many cards are one fact away from available.
-fn rarely<T: Clone + std::fmt::Debug + 'static>(usual: T, others: Vec<T>) -> impl Strategy<Value = T> {
+fn rarely<T: Clone + std::fmt::Debug + 'static>(
+    usual: T,
+    others: Vec<T>,
+) -> impl Strategy<Value = T> {
     prop_oneof![7 => Just(usual), 1 => select(others)]
 }
 
@@ -86,7 +111,9 @@ prop_compose! {
 
 fn take_away(sample: &mut Sample, evidence: usize, gap: Gap) {
     let slot = &mut sample.driver.slots[0];
-    let Answer::Read(readings) = &mut slot.answer else { return };
+    let Answer::Read(readings) = &mut slot.answer else {
+        return;
+    };
     let readings = Arc::make_mut(readings);
     match evidence {
         0 => readings.usage.memory = Err(gap),
@@ -110,7 +137,13 @@ fn take_away(sample: &mut Sample, evidence: usize, gap: Gap) {
 }
 
 fn visible(visibility: Visibility) -> Vec<u32> {
-    let snapshot = snapshot(sample(vec![idle(); 8]), Policy { visibility, ..policy() });
+    let snapshot = snapshot(
+        sample(vec![idle(); 8]),
+        Policy {
+            visibility,
+            ..policy()
+        },
+    );
     snapshot.gpus.iter().map(|gpu| gpu.index.unwrap()).collect()
 }
 
@@ -120,7 +153,12 @@ fn spelled(indices: &[u32], spellings: &[u8]) -> String {
         1 => format!(" {}", uuid(*index as usize).to_lowercase()),
         _ => uuid(*index as usize)[..8].to_owned(),
     };
-    indices.iter().zip(spellings).map(spell).collect::<Vec<_>>().join(",")
+    indices
+        .iter()
+        .zip(spellings)
+        .map(spell)
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 proptest! {

@@ -14,15 +14,31 @@ use crate::{
 };
 
 /// Closest first.
-const LINKS: [Link; 7] = [Link::NvLink(12), Link::NvLink(2), Link::Pix, Link::Pxb, Link::Phb, Link::Node, Link::Sys];
+const LINKS: [Link; 7] = [
+    Link::NvLink(12),
+    Link::NvLink(2),
+    Link::Pix,
+    Link::Pxb,
+    Link::Phb,
+    Link::Node,
+    Link::Sys,
+];
 
-fn machine(nodes: &[u32], busy: impl Fn(usize) -> bool, link: impl Fn(usize, usize) -> Link) -> Snapshot {
+fn machine(
+    nodes: &[u32],
+    busy: impl Fn(usize) -> bool,
+    link: impl Fn(usize, usize) -> Link,
+) -> Snapshot {
     let mut machine = snapshot(sample(vec![idle()]), policy());
     let gpu = |a: usize| {
         let mut gpu = machine.gpus[0].clone();
         (gpu.index, gpu.locality.node) = (Some(a as u32), Some(NodeId(nodes[a])));
-        gpu.links = (0..nodes.len()).map(|b| (a != b).then(|| link(a.min(b), a.max(b)))).collect();
-        gpu.verdict.reasons.extend(busy(a).then_some(Reason::Processes));
+        gpu.links = (0..nodes.len())
+            .map(|b| (a != b).then(|| link(a.min(b), a.max(b))))
+            .collect();
+        gpu.verdict
+            .reasons
+            .extend(busy(a).then_some(Reason::Processes));
         gpu
     };
     machine.gpus = (0..nodes.len()).map(gpu).collect();
@@ -31,16 +47,27 @@ fn machine(nodes: &[u32], busy: impl Fn(usize) -> bool, link: impl Fn(usize, usi
 
 fn picked(machine: &Snapshot, gpus: usize) -> Option<Vec<usize>> {
     Some(
-        select::pick(machine, Wanted { gpus, min_free_bytes: 0 })?
-            .gpus
-            .iter()
-            .map(|gpu| gpu.index.unwrap() as usize)
-            .collect(),
+        select::pick(
+            machine,
+            Wanted {
+                gpus,
+                min_free_bytes: 0,
+            },
+        )?
+        .gpus
+        .iter()
+        .map(|gpu| gpu.index.unwrap() as usize)
+        .collect(),
     )
 }
 
 fn subsets(of: &[usize]) -> impl Iterator<Item = Vec<usize>> {
-    (0..1u32 << of.len()).map(|bits| (0..of.len()).filter(|n| bits >> n & 1 == 1).map(|n| of[n]).collect())
+    (0..1u32 << of.len()).map(|bits| {
+        (0..of.len())
+            .filter(|n| bits >> n & 1 == 1)
+            .map(|n| of[n])
+            .collect()
+    })
 }
 
 proptest! {
@@ -77,8 +104,11 @@ proptest! {
 #[test]
 fn a_machine_too_large_to_search_still_gives_a_whole_island() {
     let nodes: Vec<u32> = (0..80).map(|gpu| gpu / 4).collect();
-    let machine =
-        machine(&nodes, |gpu| gpu % 9 == 0 && gpu < 60, |a, b| if a / 8 == b / 8 { LINKS[0] } else { Link::Sys });
+    let machine = machine(
+        &nodes,
+        |gpu| gpu % 9 == 0 && gpu < 60,
+        |a, b| if a / 8 == b / 8 { LINKS[0] } else { Link::Sys },
+    );
     assert_eq!(picked(&machine, 8), Some((56..64).collect()));
     assert_eq!(picked(&machine, 40).unwrap().len(), 40);
 }

@@ -14,26 +14,47 @@ fn a_machine_with_eight_gpus_gives_the_golden_scrape() {
     }
     for pair in 0..4 {
         let nic = format!("0000:{}5:00.0", pair + 1);
-        machine.pci(&switch_port(pair, 2), &nic, (0x15b3, 0x1021, 0x0207), pair as i32 / 2);
-        machine.device_file(&nic, &format!("infiniband/mlx5_{pair}/node_type"), "1: CA\n");
+        machine.pci(
+            &switch_port(pair, 2),
+            &nic,
+            (0x15b3, 0x1021, 0x0207),
+            pair as i32 / 2,
+        );
+        machine.device_file(
+            &nic,
+            &format!("infiniband/mlx5_{pair}/node_type"),
+            "1: CA\n",
+        );
     }
     machine.job(1, 60 * GIB);
     machine.gpu(1, "utilization=97 power=650250 throttle=0x24 ecc=3,0");
     machine.job(2, GIB);
     machine.gpu(5, "recovery=1 remapped=2,1,1,0 pcie_width=8");
     machine.split(7, &[0, 1]);
-    for (name, pages) in
-        [("2048kB/nr_hugepages", "512"), ("2048kB/free_hugepages", "500"), ("1048576kB/nr_hugepages", "0")]
-    {
-        machine.write(&format!("sys/devices/system/node/node1/hugepages/hugepages-{name}"), pages);
+    for (name, pages) in [
+        ("2048kB/nr_hugepages", "512"),
+        ("2048kB/free_hugepages", "500"),
+        ("1048576kB/nr_hugepages", "0"),
+    ] {
+        machine.write(
+            &format!("sys/devices/system/node/node1/hugepages/hugepages-{name}"),
+            pages,
+        );
     }
     let steady = |text: &str| -> String {
-        let lines = text.lines().filter(|line| !line.starts_with("topo_source_duration_seconds"));
-        lines.map(|line| line.replace(env!("CARGO_PKG_VERSION"), "VERSION") + "\n").collect()
+        let lines = text
+            .lines()
+            .filter(|line| !line.starts_with("topo_source_duration_seconds"));
+        lines
+            .map(|line| line.replace(env!("CARGO_PKG_VERSION"), "VERSION") + "\n")
+            .collect()
     };
     let served = machine.serve("--gpu.expected=8").get("/metrics");
     assert_current("tests/suite/golden.prom", &steady(served.text()));
-    assert_eq!(steady(&machine.run("metrics --gpu.expected=8").success()), steady(served.text()));
+    assert_eq!(
+        steady(&machine.run("metrics --gpu.expected=8").success()),
+        steady(served.text())
+    );
     assert!(Scrape::parse(served.text()).0.len() <= 600);
 }
 
@@ -43,12 +64,17 @@ fn a_scrape_has_its_content_type_and_is_compressed_on_request() {
     let server = machine.serve("");
     let plain = server.get("/metrics");
     assert!(
-        plain.head.contains("content-type: text/plain; version=0.0.4; charset=utf-8") && !plain.head.contains("gzip")
+        plain
+            .head
+            .contains("content-type: text/plain; version=0.0.4; charset=utf-8")
+            && !plain.head.contains("gzip")
     );
     let packed = server.get_with("/metrics", "Accept-Encoding: gzip\r\n");
     assert!(packed.head.contains("content-encoding: gzip"));
     let mut text = String::new();
-    flate2::read::GzDecoder::new(&packed.body[..]).read_to_string(&mut text).unwrap();
+    flate2::read::GzDecoder::new(&packed.body[..])
+        .read_to_string(&mut text)
+        .unwrap();
     assert_eq!(Scrape::parse(&text).verdict(0), "available");
     assert_eq!(server.get("/nothing").status, 404);
 }
@@ -61,16 +87,34 @@ fn free_is_strictly_above_the_threshold_of_each_request() {
     let server = machine.serve("--sample.min-interval=1h");
     let free = |query: &str| {
         let scrape = Scrape::parse(server.get(&format!("/metrics{query}")).text());
-        [scrape.of(0, "gpu_free"), scrape.of(1, "gpu_free"), scrape.get("gpu_free_threshold_ratio")].map(Option::unwrap)
+        [
+            scrape.of(0, "gpu_free"),
+            scrape.of(1, "gpu_free"),
+            scrape.get("gpu_free_threshold_ratio"),
+        ]
+        .map(Option::unwrap)
     };
     assert_eq!(free("?free_threshold=89.9"), [1.0, 1.0, 0.899]);
     assert_eq!(free("?free_threshold=+90.1%25"), [0.0, 0.0, 0.901]);
     assert_eq!(free("?free_threshold=0.5%"), [1.0, 1.0, 0.005]);
     assert_eq!(free(""), [0.0, 1.0, 0.9]);
     for path in ["/metrics", "/", "/api/v1/snapshot", "/api/v1/pick"] {
-        for bad in ["", "0.9", "1", "101", "-1", "NaN", "inf", "lots", "50&free_threshold=60"] {
+        for bad in [
+            "",
+            "0.9",
+            "1",
+            "101",
+            "-1",
+            "NaN",
+            "inf",
+            "lots",
+            "50&free_threshold=60",
+        ] {
             let reply = server.get(&format!("{path}?gpus=1&free_threshold={bad}"));
-            assert!(reply.status == 400 && reply.text().contains("free_threshold"), "{path} {bad}");
+            assert!(
+                reply.status == 400 && reply.text().contains("free_threshold"),
+                "{path} {bad}"
+            );
         }
     }
 }
@@ -79,7 +123,10 @@ fn free_is_strictly_above_the_threshold_of_each_request() {
 fn a_bad_start_is_one_line_and_exit_2() {
     let machine = Machine::new(0);
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
-    machine.write("cut.xml", "<topology version=\"2.0\">\n  <object type=\"Machine\"");
+    machine.write(
+        "cut.xml",
+        "<topology version=\"2.0\">\n  <object type=\"Machine\"",
+    );
     for (arguments, cause) in [
         ("--no-such-flag", "--no-such-flag"),
         ("sttatus", "status"),
@@ -96,16 +143,26 @@ fn a_bad_start_is_one_line_and_exit_2() {
         ("--path.rootfs=/usr", "neither sys nor proc"),
         ("--topology.xml=/no/such.xml", "/no/such.xml"),
         ("--topology.xml=/dev/zero", "larger than"),
-        (&format!("--topology.xml={REPO}/Cargo.toml"), "not an hwloc XML"),
-        (&format!("--topology.xml={}", machine.path("root/cut.xml").display()), "malformed"),
+        (
+            &format!("--topology.xml={REPO}/Cargo.toml"),
+            "not an hwloc XML",
+        ),
+        (
+            &format!("--topology.xml={}", machine.path("root/cut.xml").display()),
+            "malformed",
+        ),
         ("--web.listen-address=10074", ":10074"),
-        (&format!("--web.listen-address={}", taken.local_addr().unwrap()), "already in use"),
+        (
+            &format!("--web.listen-address={}", taken.local_addr().unwrap()),
+            "already in use",
+        ),
         ("pick --gpus=0", "from 1 up"),
         ("pick --min-free=20", "20GiB"),
     ] {
         machine.run(arguments).assert_refused(2, cause);
     }
-    Output::of(machine.command("metrics").env("TS_VISIBLE_DEVICES", "one")).assert_refused(2, "TS_VISIBLE_DEVICES");
+    Output::of(machine.command("metrics").env("TS_VISIBLE_DEVICES", "one"))
+        .assert_refused(2, "TS_VISIBLE_DEVICES");
 }
 
 #[test]
@@ -116,27 +173,62 @@ fn variables_work_as_people_type_them_and_flags_override_them() {
         .env("TOPO_GPU_EXPECTED", "7")
         .env("TOPO_GPU_FREE_THRESHOLD", " 75.5 %\r")
         .env("TOPO_GPU_VISIBLE", " 1 , 2\r");
-    command.env("TOPO_NVML_SESSION", "Per-Scrape ").env("TOPO_OWNERS", "Users, SLURM,").env("TOPO_GPU_XID_HOLD", " 5M");
+    command
+        .env("TOPO_NVML_SESSION", "Per-Scrape ")
+        .env("TOPO_OWNERS", "Users, SLURM,")
+        .env("TOPO_GPU_XID_HOLD", " 5M");
     let scrape = Scrape::parse(&Output::of(&mut command).success());
-    assert_eq!((scrape.get("gpus_expected"), scrape.get("gpu_free_threshold_ratio")), (Some(3.0), Some(0.755)));
+    assert_eq!(
+        (
+            scrape.get("gpus_expected"),
+            scrape.get("gpu_free_threshold_ratio")
+        ),
+        (Some(3.0), Some(0.755))
+    );
     assert_eq!(scrape.gpus(), [1, 2]);
-    assert_eq!((scrape.get("source_up source=users"), scrape.get("source_up source=slurm")), (Some(1.0), Some(1.0)));
+    assert_eq!(
+        (
+            scrape.get("source_up source=users"),
+            scrape.get("source_up source=slurm")
+        ),
+        (Some(1.0), Some(1.0))
+    );
 }
 
 #[test]
 fn no_subcommand_serves_at_every_address() {
     let machine = Machine::new(0);
-    let server =
-        Server::start(&mut machine.command("--web.listen-address=127.0.0.1:0 --web.listen-address=127.0.0.2:0"));
+    let server = Server::start(
+        &mut machine.command("--web.listen-address=127.0.0.1:0 --web.listen-address=127.0.0.2:0"),
+    );
     assert_eq!(server.get("/-/ready").status, 200);
     let log = server.log();
-    let second = log.split("address=").nth(2).unwrap().split(' ').next().unwrap();
-    assert_eq!(request(std::net::TcpStream::connect(second).unwrap(), "/-/healthy", "").unwrap().status, 200);
+    let second = log
+        .split("address=")
+        .nth(2)
+        .unwrap()
+        .split(' ')
+        .next()
+        .unwrap();
+    assert_eq!(
+        request(
+            std::net::TcpStream::connect(second).unwrap(),
+            "/-/healthy",
+            ""
+        )
+        .unwrap()
+        .status,
+        200
+    );
 }
 
 #[test]
 fn the_worker_ends_with_its_parent_even_inside_a_call() {
-    for (stop, code) in [(Signal::SIGTERM, Some(0)), (Signal::SIGINT, Some(0)), (Signal::SIGKILL, None)] {
+    for (stop, code) in [
+        (Signal::SIGTERM, Some(0)),
+        (Signal::SIGINT, Some(0)),
+        (Signal::SIGKILL, None),
+    ] {
         let machine = Machine::new(2);
         machine.gpu(1, "fault.memory=forever");
         let mut server = machine.serve("--sample.timeout=500ms");
@@ -157,9 +249,18 @@ fn the_log_has_changes_and_not_every_failure() {
     machine.gpu(1, "fault.*=error:15");
     let server = machine.serve("");
     (0..5).for_each(|_| drop(server.scrape()));
-    assert_eq!(server.log().matches("faulty (lost)").count(), 1, "{}", server.log());
+    assert_eq!(
+        server.log().matches("faulty (lost)").count(),
+        1,
+        "{}",
+        server.log()
+    );
 
     machine.remove("proc/meminfo");
-    let line: serde_json::Value = serde_json::from_str(&machine.run("metrics --log.format=json").stderr).unwrap();
-    assert_eq!((line["level"].as_str(), line["source"].as_str()), (Some("WARN"), Some("memory")));
+    let line: serde_json::Value =
+        serde_json::from_str(&machine.run("metrics --log.format=json").stderr).unwrap();
+    assert_eq!(
+        (line["level"].as_str(), line["source"].as_str()),
+        (Some("WARN"), Some("memory"))
+    );
 }

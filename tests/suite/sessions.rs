@@ -14,7 +14,11 @@ use crate::{gpu_faults::QUICK, support::*};
 
 #[test]
 fn each_mode_holds_the_driver_when_it_should() {
-    for (mode, healthy, in_need) in [("auto", true, false), ("hold", true, true), ("per-scrape", false, false)] {
+    for (mode, healthy, in_need) in [
+        ("auto", true, false),
+        ("hold", true, true),
+        ("per-scrape", false, false),
+    ] {
         let machine = Machine::new(2);
         machine.driver("log=1");
         let server = machine.serve(&format!("{QUICK} --nvml.session={mode}"));
@@ -44,11 +48,21 @@ fn a_thousand_dead_workers_cost_no_scrape_and_leak_nothing() {
     let server = machine.serve("--sample.timeout=10s");
     let kill = |times: usize| {
         for _ in 0..times {
-            signal(server.workers().into_iter().find(|worker| is_running(*worker)).unwrap(), Signal::SIGKILL);
+            signal(
+                server
+                    .workers()
+                    .into_iter()
+                    .find(|worker| is_running(*worker))
+                    .unwrap(),
+                Signal::SIGKILL,
+            );
             assert_eq!(server.scrape().verdict(0), "available");
         }
         eventually("one worker", || server.workers().len() == 1);
-        (open_files(server.pid()).len(), status(server.pid(), "RssAnon").unwrap())
+        (
+            open_files(server.pid()).len(),
+            status(server.pid(), "RssAnon").unwrap(),
+        )
     };
     server.until(["available"]);
     let ((files, memory_kib), (files_after, memory_kib_after)) = (kill(100), kill(1000));
@@ -64,7 +78,12 @@ struct Unkillable(Pid);
 impl Unkillable {
     fn seize(pid: u32) -> Self {
         // SAFETY: PTRACE_SEIZE takes no pointer.
-        assert_eq!(unsafe { libc::ptrace(libc::PTRACE_SEIZE, pid, 0, 0) }, 0, "{}", std::io::Error::last_os_error());
+        assert_eq!(
+            unsafe { libc::ptrace(libc::PTRACE_SEIZE, pid, 0, 0) },
+            0,
+            "{}",
+            std::io::Error::last_os_error()
+        );
         Self(Pid::from_raw(pid as i32))
     }
 }
@@ -90,8 +109,18 @@ fn workers_that_cannot_be_killed_do_not_multiply() {
 
     machine.replace_library(&[]);
     server.until(["faulty hung", "available", "available"]);
-    let second = Unkillable::seize(server.workers().into_iter().find(|worker| *worker != old).unwrap());
-    assert_eq!(machine.calls(0, "memory"), asked, "the card that strands workers was asked again");
+    let second = Unkillable::seize(
+        server
+            .workers()
+            .into_iter()
+            .find(|worker| *worker != old)
+            .unwrap(),
+    );
+    assert_eq!(
+        machine.calls(0, "memory"),
+        asked,
+        "the card that strands workers was asked again"
+    );
 
     machine.replace_library(&[]);
     for _ in 0..10 {
@@ -129,7 +158,8 @@ fn per_scrape_reads_a_card_even_when_start_and_read_together_are_too_slow() {
     let machine = Machine::new(1);
     machine.driver("fault.init=delay:700");
     machine.gpu(0, "fault.memory=delay:400");
-    let server = machine.serve("--sample.timeout=1s --nvml.hang-after=2s --nvml.session=per-scrape");
+    let server =
+        machine.serve("--sample.timeout=1s --nvml.hang-after=2s --nvml.session=per-scrape");
     server.until(["available"]);
     assert!(!server.holds_driver());
 }

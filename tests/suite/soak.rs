@@ -13,10 +13,12 @@ const PHASES: [(&str, usize); 5] = [
 
 #[test]
 fn no_scrape_fails_and_nothing_grows() {
-    let scrapes: usize = std::env::var("SOAK_SCRAPES").map_or(1500, |scrapes| scrapes.parse().unwrap());
+    let scrapes: usize =
+        std::env::var("SOAK_SCRAPES").map_or(1500, |scrapes| scrapes.parse().unwrap());
     let machine = Machine::new(4);
-    let healthy: Vec<Vec<u8>> =
-        (0..4).map(|gpu| std::fs::read(machine.path(&format!("nvml/gpu{gpu}"))).unwrap()).collect();
+    let healthy: Vec<Vec<u8>> = (0..4)
+        .map(|gpu| std::fs::read(machine.path(&format!("nvml/gpu{gpu}"))).unwrap())
+        .collect();
     let server = machine.serve("--sample.timeout=1s --nvml.hang-after=1s");
     server.until(["available"; 4]);
     let (mut usage, mut verdicts) = (Vec::new(), std::collections::BTreeMap::new());
@@ -32,7 +34,12 @@ fn no_scrape_fails_and_nothing_grows() {
                 )
                 .unwrap();
                 let scrape = server.scrape();
-                assert_eq!(scrape.of(0, "gpu_power_watts"), Some(n as f64), "round {round}, {fault}\n{}", server.log());
+                assert_eq!(
+                    scrape.of(0, "gpu_power_watts"),
+                    Some(n as f64),
+                    "round {round}, {fault}\n{}",
+                    server.log()
+                );
                 assert!(
                     fault.ends_with('=') || scrape.verdict(gpu) != "available",
                     "round {round}, scrape {n}, {fault}"
@@ -51,8 +58,13 @@ fn no_scrape_fails_and_nothing_grows() {
     }
     let (first, last) = (usage[0], usage[usage.len() - 1]);
     let quarters = [0, 1, 2, 3, 4].map(|quarter| usage[quarter * (usage.len() - 1) / 4]);
-    println!("verdicts of the failing card {verdicts:?}; KiB, descriptors and threads by quarter {quarters:?}");
+    println!(
+        "verdicts of the failing card {verdicts:?}; KiB, descriptors and threads by quarter {quarters:?}"
+    );
     // A crowded machine may grow the pool of reader threads from 1 to 12, and their stacks with it.
-    assert!(last[0] < quarters[2][0] + 1024 && last[1] <= first[1] + 2 && last[2] <= first[2] + 11, "{usage:?}");
+    assert!(
+        last[0] < quarters[2][0] + 1024 && last[1] <= first[1] + 2 && last[2] <= first[2] + 11,
+        "{usage:?}"
+    );
     assert!(verdicts.contains_key("faulty lost") && verdicts.contains_key("unknown unreadable"));
 }

@@ -35,7 +35,11 @@ macro_rules! get {
 macro_rules! text {
     ($device:expr, $symbol:ident) => {{
         let mut buffer = [0; 256];
-        call!($device.nvml(), $symbol(handle($device), buffer.as_mut_ptr(), 255)).map(|()| lossy(&buffer))
+        call!(
+            $device.nvml(),
+            $symbol(handle($device), buffer.as_mut_ptr(), 255)
+        )
+        .map(|()| lossy(&buffer))
     }};
 }
 
@@ -67,7 +71,13 @@ pub fn is_unsupported(error: &NvmlError) -> bool {
 }
 
 fn if_unsupported<T>(instead: impl FnOnce() -> Outcome<T>) -> impl FnOnce(NvmlError) -> Outcome<T> {
-    |error| if is_unsupported(&error) { instead() } else { Err(error) }
+    |error| {
+        if is_unsupported(&error) {
+            instead()
+        } else {
+            Err(error)
+        }
+    }
 }
 
 pub fn handle(device: &Device) -> sys::nvmlDevice_t {
@@ -82,19 +92,30 @@ pub fn zeroed<T: Copy>() -> T {
 }
 
 fn lossy(buffer: &[c_char]) -> String {
-    let bytes: Vec<u8> = buffer.iter().map(|c| c.to_ne_bytes()[0]).take_while(|byte| *byte != 0).collect();
+    let bytes: Vec<u8> = buffer
+        .iter()
+        .map(|c| c.to_ne_bytes()[0])
+        .take_while(|byte| *byte != 0)
+        .collect();
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
-fn list<T: Copy, U>(fill: impl Fn(&mut c_uint, *mut T) -> Outcome<()>, convert: fn(&T) -> U) -> Outcome<Vec<U>> {
+fn list<T: Copy, U>(
+    fill: impl Fn(&mut c_uint, *mut T) -> Outcome<()>,
+    convert: fn(&T) -> U,
+) -> Outcome<Vec<U>> {
     const MAX_ENTRIES: c_uint = 1 << 20;
     let mut room: c_uint = 64;
     loop {
         let (mut entries, mut count) = (vec![zeroed::<T>(); room as usize], room);
         match fill(&mut count, entries.as_mut_ptr()) {
             // Processes may start between two calls.
-            Err(NvmlError::InsufficientSize(_)) if room.max(count) < MAX_ENTRIES => room = room.max(count) * 2,
-            outcome => return outcome.map(|()| entries.iter().take(count as usize).map(convert).collect()),
+            Err(NvmlError::InsufficientSize(_)) if room.max(count) < MAX_ENTRIES => {
+                room = room.max(count) * 2
+            }
+            outcome => {
+                return outcome.map(|()| entries.iter().take(count as usize).map(convert).collect());
+            }
         }
     }
 }
@@ -119,7 +140,9 @@ pub fn serial(device: &Device) -> Outcome<String> {
 }
 
 fn parse_address(pci: sys::nvmlPciInfo_t) -> Outcome<PciAddress> {
-    lossy(&pci.busId).parse().map_err(|_| NvmlError::NotSupported)
+    lossy(&pci.busId)
+        .parse()
+        .map_err(|_| NvmlError::NotSupported)
 }
 
 pub fn address(device: &Device) -> Outcome<PciAddress> {
@@ -130,7 +153,10 @@ pub fn near_nodes(device: &Device) -> Outcome<NodeSet> {
     // The kernel has at most 1,024 nodes.
     let mut words = vec![0; 16];
     let scope = sys::NVML_AFFINITY_SCOPE_NODE;
-    call!(device.nvml(), nvmlDeviceGetMemoryAffinity(handle(device), 16, words.as_mut_ptr(), scope))?;
+    call!(
+        device.nvml(),
+        nvmlDeviceGetMemoryAffinity(handle(device), 16, words.as_mut_ptr(), scope)
+    )?;
     Ok(NodeSet::from_words(words))
 }
 
@@ -141,7 +167,9 @@ pub fn memory(device: &Device) -> Outcome<GpuMemory> {
         used_bytes,
         reserved_bytes,
     };
-    let v2 = device.memory_info().map(|m| figures(m.total, m.free, m.used, Some(m.reserved)));
+    let v2 = device
+        .memory_info()
+        .map(|m| figures(m.total, m.free, m.used, Some(m.reserved)));
     // Drivers before 510 have only this call.
     v2.or_else(if_unsupported(|| {
         get!(device, nvmlDeviceGetMemoryInfo()).map(|m| figures(m.total, m.free, m.used, None))
@@ -153,31 +181,53 @@ pub fn compute_mode(device: &Device) -> Outcome<u32> {
 }
 
 pub fn recovery_action(device: &Device) -> Outcome<u32> {
-    let mut field = sys::nvmlFieldValue_t { fieldId: sys::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, ..zeroed() };
+    let mut field = sys::nvmlFieldValue_t {
+        fieldId: sys::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION,
+        ..zeroed()
+    };
     // A library that does not know the field may leave it untouched.
     field.nvmlReturn = sys::nvmlReturn_enum_NVML_ERROR_NOT_SUPPORTED;
-    call!(device.nvml(), nvmlDeviceGetFieldValues(handle(device), 1, &mut field))?;
+    call!(
+        device.nvml(),
+        nvmlDeviceGetFieldValues(handle(device), 1, &mut field)
+    )?;
     // SAFETY: every member of the union is a plain number.
     nvml_try(field.nvmlReturn).map(|()| unsafe { field.value.uiVal })
 }
 
 pub fn remapped_rows(device: &Device) -> Outcome<RemappedRows> {
     let (mut correctable, mut uncorrectable, mut pending) = (0, 0, 0);
-    let failed = get!(device, nvmlDeviceGetRemappedRows(&mut correctable, &mut uncorrectable, &mut pending))?;
-    Ok(RemappedRows { correctable, uncorrectable, pending: pending != 0, failed: failed != 0 })
+    let failed = get!(
+        device,
+        nvmlDeviceGetRemappedRows(&mut correctable, &mut uncorrectable, &mut pending)
+    )?;
+    Ok(RemappedRows {
+        correctable,
+        uncorrectable,
+        pending: pending != 0,
+        failed: failed != 0,
+    })
 }
 
 pub fn fabric_ready(device: &Device) -> Outcome<bool> {
     let mut info: sys::nvmlGpuFabricInfo_v3_t = zeroed();
     info.version = size_of_val(&info) as u32 | 3 << 24;
-    let newest = call!(device.nvml(), nvmlDeviceGetGpuFabricInfoV(handle(device), &mut info))
-        .map(|()| (info.state, info.status));
-    let without_health = || get!(device, nvmlDeviceGetGpuFabricInfo()).map(|info| (info.state, info.status));
+    let newest = call!(
+        device.nvml(),
+        nvmlDeviceGetGpuFabricInfoV(handle(device), &mut info)
+    )
+    .map(|()| (info.state, info.status));
+    let without_health =
+        || get!(device, nvmlDeviceGetGpuFabricInfo()).map(|info| (info.state, info.status));
     let (state, status) = newest.or_else(if_unsupported(without_health))?;
     let unhealthy = u32::from(info.healthSummary) == sys::NVML_GPU_FABRIC_HEALTH_SUMMARY_UNHEALTHY;
     match (u32::from(state), nvml_try(status)) {
-        (sys::NVML_GPU_FABRIC_STATE_NOT_STARTED | sys::NVML_GPU_FABRIC_STATE_IN_PROGRESS, _) => Ok(false),
-        (sys::NVML_GPU_FABRIC_STATE_COMPLETED, Err(NvmlError::NotSupported)) => Err(NvmlError::NotSupported),
+        (sys::NVML_GPU_FABRIC_STATE_NOT_STARTED | sys::NVML_GPU_FABRIC_STATE_IN_PROGRESS, _) => {
+            Ok(false)
+        }
+        (sys::NVML_GPU_FABRIC_STATE_COMPLETED, Err(NvmlError::NotSupported)) => {
+            Err(NvmlError::NotSupported)
+        }
         (sys::NVML_GPU_FABRIC_STATE_COMPLETED, status) => Ok(status.is_ok() && !unhealthy),
         _ => Err(NvmlError::NotSupported),
     }
@@ -190,7 +240,10 @@ pub fn is_vgpu(device: &Device) -> Outcome<bool> {
 
 pub fn licensed(device: &Device) -> Outcome<bool> {
     let licences = get!(device, nvmlDeviceGetGridLicensableFeatures_v4())?;
-    let mut features = licences.gridLicensableFeatures.iter().take(licences.licensableFeaturesCount as usize);
+    let mut features = licences
+        .gridLicensableFeatures
+        .iter()
+        .take(licences.licensableFeaturesCount as usize);
     if licences.isGridLicenseSupported == 0 {
         Err(NvmlError::NotSupported)
     } else {
@@ -206,7 +259,10 @@ pub fn mig_mode(device: &Device) -> Outcome<(bool, bool)> {
 }
 
 pub fn instance_ids(slice: &Device) -> (Option<u32>, Option<u32>) {
-    (get!(slice, nvmlDeviceGetGpuInstanceId()).ok(), get!(slice, nvmlDeviceGetComputeInstanceId()).ok())
+    (
+        get!(slice, nvmlDeviceGetGpuInstanceId()).ok(),
+        get!(slice, nvmlDeviceGetComputeInstanceId()).ok(),
+    )
 }
 
 pub fn throttle_bits(device: &Device) -> Outcome<u64> {
@@ -215,7 +271,8 @@ pub fn throttle_bits(device: &Device) -> Outcome<u64> {
 }
 
 pub fn nvlink_is_up(device: &Device, link: u32) -> Outcome<bool> {
-    get!(device, nvmlDeviceGetNvLinkState(link)).map(|state| state == sys::nvmlEnableState_enum_NVML_FEATURE_ENABLED)
+    get!(device, nvmlDeviceGetNvLinkState(link))
+        .map(|state| state == sys::nvmlEnableState_enum_NVML_FEATURE_ENABLED)
 }
 
 pub fn nvlink_ends_at_switch(device: &Device, link: u32) -> Outcome<bool> {

@@ -37,16 +37,30 @@ impl Worker {
         // This path stays the same program when a package upgrade replaces the file. A stuck worker must not hold our
         // output open, and the terminal's Ctrl-C is for the parent alone.
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("topo-exporter").arg(worker::ARGUMENT).process_group(0);
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
-        let mut worker = Self { process: command.spawn()?, socket, spawned: Instant::now() };
+        command
+            .arg0("topo-exporter")
+            .arg(worker::ARGUMENT)
+            .process_group(0);
+        command
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        let mut worker = Self {
+            process: command.spawn()?,
+            socket,
+            spawned: Instant::now(),
+        };
         worker.send(&Request::Start(options.clone())).await;
         Ok(worker)
     }
 
     /// A failure shows at the next [`Self::receive`]. The socket cannot fill, as nothing is asked twice unanswered.
     pub async fn send(&mut self, request: &Request) {
-        let _ = self.socket.get_mut().write_all(&protocol::encode(request)).await;
+        let _ = self
+            .socket
+            .get_mut()
+            .write_all(&protocol::encode(request))
+            .await;
     }
 
     /// `None` once the worker is gone. Safe to cancel.
@@ -56,7 +70,11 @@ impl Worker {
 
     /// Closing the socket asks it to end. The task finishes when it is reaped, which is never if it is stuck in the kernel.
     pub fn stop(self) -> JoinHandle<()> {
-        let Self { mut process, socket, .. } = self;
+        let Self {
+            mut process,
+            socket,
+            ..
+        } = self;
         drop(socket);
         tokio::spawn(async move {
             if timeout(GRACE, process.wait()).await.is_err() {

@@ -5,7 +5,9 @@ use std::{collections::BTreeMap, ffi::OsString};
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{DeviceFile, GpuUuid, Identity, NvmlStatus, PciAddress, Reading, Readings, Versions};
+use crate::model::{
+    DeviceFile, GpuUuid, Identity, NvmlStatus, PciAddress, Reading, Readings, Versions,
+};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Options {

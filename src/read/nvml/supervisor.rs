@@ -15,7 +15,9 @@ use super::{
     protocol::{DeviceFiles, Ending, Options, Report, Request},
     slots::{Backoff, Slots},
 };
-use crate::model::{Answer, DeviceFile, Driver, GpuUuid, NvmlStatus, PciAddress, Versions, XidCount};
+use crate::model::{
+    Answer, DeviceFile, Driver, GpuUuid, NvmlStatus, PciAddress, Versions, XidCount,
+};
 
 const MAX_STUCK_WORKERS: usize = 2;
 /// A worker that is not stuck is gone well within this.
@@ -65,8 +67,17 @@ pub struct Supervisor {
 
 impl Supervisor {
     pub fn new(options: Options, hang_after: Duration, timeout: Duration) -> Self {
-        let (session, leaving, failure, retry, versions, sessions_outdated, slots, device_files, xids) =
-            Default::default();
+        let (
+            session,
+            leaving,
+            failure,
+            retry,
+            versions,
+            sessions_outdated,
+            slots,
+            device_files,
+            xids,
+        ) = Default::default();
         Self {
             options,
             hang_after,
@@ -85,20 +96,31 @@ impl Supervisor {
 
     /// Reads every card that answers by the deadline. `progress` hears of each step before a wait.
     pub async fn sample(&mut self, deadline: Instant, progress: impl Fn(&Self)) {
-        if self.session.as_ref().is_some_and(|s| s.asked && s.replace_at.is_some_and(|at| Instant::now() >= at)) {
+        if self
+            .session
+            .as_ref()
+            .is_some_and(|s| s.asked && s.replace_at.is_some_and(|at| Instant::now() >= at))
+        {
             self.retire();
         }
         self.slots.begin_sample();
         self.sessions_outdated = 0;
-        self.session.iter_mut().for_each(|session| session.letting_go = false);
-        self.versions = self.session.as_ref().and_then(|session| session.versions.clone());
+        self.session
+            .iter_mut()
+            .for_each(|session| session.letting_go = false);
+        self.versions = self
+            .session
+            .as_ref()
+            .and_then(|session| session.versions.clone());
         let began = Instant::now();
         let mut may_start = true;
         while Instant::now() < deadline {
             if self.session.is_none() && !(may_start && self.start(deadline).await) {
                 break;
             }
-            let Some(until) = self.ask(began, deadline).await else { break };
+            let Some(until) = self.ask(began, deadline).await else {
+                break;
+            };
             progress(self);
             self.listen(until.min(deadline)).await;
             may_start = self.failure.is_none();
@@ -123,23 +145,36 @@ impl Supervisor {
             return None;
         }
         // Neither a retry after a hang nor the successor of a crashed worker is worth delaying a scrape for.
-        let old_retry = session.worker.spawned < began && matches!(self.failure, Some((NvmlStatus::Hung, _)));
+        let old_retry =
+            session.worker.spawned < began && matches!(self.failure, Some((NvmlStatus::Hung, _)));
         let nothing_left = self.versions.is_some() && self.slots.wanted(&stuck).is_empty();
         (!old_retry && !nothing_left).then_some(hung_at)
     }
 
     /// Tries the device files of cards that NVML does not give. A slow result serves a later sample.
     pub async fn try_device_files(&mut self, addresses: Vec<PciAddress>, deadline: Instant) {
-        self.device_files.retain(|address, _| addresses.contains(address));
+        self.device_files
+            .retain(|address, _| addresses.contains(address));
         let safe = !addresses.is_empty() && self.stuck_cards().is_empty();
-        let Some(session) = self.session.as_mut().filter(|s| safe && s.versions.is_some() && !s.trying_device_files)
+        let Some(session) = self
+            .session
+            .as_mut()
+            .filter(|s| safe && s.versions.is_some() && !s.trying_device_files)
         else {
             return;
         };
         session.trying_device_files = true;
-        session.worker.send(&Request::TryDeviceFiles(addresses)).await;
+        session
+            .worker
+            .send(&Request::TryDeviceFiles(addresses))
+            .await;
         let until = deadline.min(Instant::now() + self.hang_after);
-        while Instant::now() < until && self.session.as_ref().is_some_and(|session| session.trying_device_files) {
+        while Instant::now() < until
+            && self
+                .session
+                .as_ref()
+                .is_some_and(|session| session.trying_device_files)
+        {
             self.listen(until).await;
         }
     }
@@ -150,20 +185,36 @@ impl Supervisor {
             (None, Some((status, _))) => *status,
             (None, None) => NvmlStatus::Starting,
         };
-        let driver = Driver { xids: self.xids.clone(), ..Driver::without_gpus(status) };
+        let driver = Driver {
+            xids: self.xids.clone(),
+            ..Driver::without_gpus(status)
+        };
         match status {
             NvmlStatus::Ok => {
                 let (versions, device_files) = (self.versions.clone(), self.device_files.clone());
-                Driver { versions, slots: self.slots.view(), device_files, ..driver }
+                Driver {
+                    versions,
+                    slots: self.slots.view(),
+                    device_files,
+                    ..driver
+                }
             }
-            NvmlStatus::Starting => Driver { problem: Some("NVML is starting".into()), ..driver },
-            _ => Driver { problem: self.failure.as_ref().map(|(_, problem)| problem.clone()), ..driver },
+            NvmlStatus::Starting => Driver {
+                problem: Some("NVML is starting".into()),
+                ..driver
+            },
+            _ => Driver {
+                problem: self.failure.as_ref().map(|(_, problem)| problem.clone()),
+                ..driver
+            },
         }
     }
 
     /// Takes in Xids, late answers and the worker's death between samples. Safe to cancel.
     pub async fn idle(&mut self) {
-        let Some(session) = &mut self.session else { return std::future::pending().await };
+        let Some(session) = &mut self.session else {
+            return std::future::pending().await;
+        };
         if session.letting_go {
             match self.slots.open_until(self.hang_after, self.second_chance) {
                 Some(until) => self.listen(until).await,
@@ -178,21 +229,31 @@ impl Supervisor {
 
     /// Has the next sample use a new session.
     pub fn renew(&mut self) {
-        self.session.iter_mut().for_each(|session| session.replace_at = Some(Instant::now()));
+        self.session
+            .iter_mut()
+            .for_each(|session| session.replace_at = Some(Instant::now()));
     }
 
     /// Has a sample use a new session once this one is some seconds old.
     pub fn renew_soon(&mut self) {
         if let Some(session) = &mut self.session {
-            session.replace_at.get_or_insert(session.worker.spawned + RENEW_AFTER);
+            session
+                .replace_at
+                .get_or_insert(session.worker.spawned + RENEW_AFTER);
         }
     }
 
     /// Closes the driver until the next sample. Open calls may finish first, or a slow card could not be told from one that
     /// hangs; and so may a slow start, or no sample would ever see a card.
     pub async fn let_go(&mut self, deadline: Instant) {
-        if self.slots.open_until(self.hang_after, self.second_chance).is_some() {
-            self.session.iter_mut().for_each(|session| session.letting_go = true);
+        if self
+            .slots
+            .open_until(self.hang_after, self.second_chance)
+            .is_some()
+        {
+            self.session
+                .iter_mut()
+                .for_each(|session| session.letting_go = true);
         } else if self.versions.is_some() {
             self.retire();
             self.wait_for_exits(EXIT_WAIT, deadline).await;
@@ -201,7 +262,8 @@ impl Supervisor {
 
     pub async fn stop(&mut self) {
         self.retire();
-        self.wait_for_exits(STUCK_AFTER, Instant::now() + STUCK_AFTER).await;
+        self.wait_for_exits(STUCK_AFTER, Instant::now() + STUCK_AFTER)
+            .await;
     }
 
     async fn start(&mut self, deadline: Instant) -> bool {
@@ -213,8 +275,15 @@ impl Supervisor {
             self.wait_for_exits(STUCK_AFTER, deadline).await;
         }
         if self.leaving.len() >= MAX_STUCK_WORKERS {
-            if self.leaving.iter().all(|worker| worker.since.elapsed() >= STUCK_AFTER) {
-                self.fail(NvmlStatus::Hung, "earlier workers are stuck in the driver".into());
+            if self
+                .leaving
+                .iter()
+                .all(|worker| worker.since.elapsed() >= STUCK_AFTER)
+            {
+                self.fail(
+                    NvmlStatus::Hung,
+                    "earlier workers are stuck in the driver".into(),
+                );
             }
             return false;
         }
@@ -229,7 +298,10 @@ impl Supervisor {
                     letting_go: false,
                 });
             }
-            Err(error) => self.fail(NvmlStatus::Failed, format!("cannot start the worker: {error}")),
+            Err(error) => self.fail(
+                NvmlStatus::Failed,
+                format!("cannot start the worker: {error}"),
+            ),
         }
         self.session.is_some()
     }
@@ -238,7 +310,9 @@ impl Supervisor {
         let mut remaining = Vec::new();
         for mut worker in self.leaving.drain(..) {
             if !worker.reaped.is_finished()
-                && timeout_at(deadline.min(worker.since + patience), &mut worker.reaped).await.is_err()
+                && timeout_at(deadline.min(worker.since + patience), &mut worker.reaped)
+                    .await
+                    .is_err()
             {
                 remaining.push(worker);
             }
@@ -247,14 +321,23 @@ impl Supervisor {
     }
 
     fn stuck_cards(&self) -> Vec<usize> {
-        let stuck = self.leaving.iter().filter(|worker| !worker.reaped.is_finished());
-        stuck.flat_map(|worker| worker.inside_cards.iter().copied()).collect()
+        let stuck = self
+            .leaving
+            .iter()
+            .filter(|worker| !worker.reaped.is_finished());
+        stuck
+            .flat_map(|worker| worker.inside_cards.iter().copied())
+            .collect()
     }
 
     fn retire(&mut self) {
         if let Some(session) = self.session.take() {
             let inside_cards = self.slots.abandon_calls();
-            self.leaving.push(Leaving { reaped: session.worker.stop(), since: Instant::now(), inside_cards });
+            self.leaving.push(Leaving {
+                reaped: session.worker.stop(),
+                since: Instant::now(),
+                inside_cards,
+            });
         }
     }
 
@@ -265,14 +348,18 @@ impl Supervisor {
     }
 
     async fn listen(&mut self, until: Instant) {
-        let Some(session) = &mut self.session else { return };
+        let Some(session) = &mut self.session else {
+            return;
+        };
         if let Ok(report) = timeout_at(until, session.worker.receive()).await {
             self.handle(report);
         }
     }
 
     fn handle(&mut self, report: Option<Report>) {
-        let Some(session) = &mut self.session else { return };
+        let Some(session) = &mut self.session else {
+            return;
+        };
         let started = session.versions.is_some();
         match report {
             None if started => {
@@ -299,19 +386,26 @@ impl Supervisor {
                 // With another count, the indices mean other cards.
                 if count != self.slots.len() {
                     self.slots = Slots::new(count);
-                    self.leaving.iter_mut().for_each(|worker| worker.inside_cards.clear());
+                    self.leaving
+                        .iter_mut()
+                        .for_each(|worker| worker.inside_cards.clear());
                 }
             }
             Some(Report::Identified(index, identity)) => self.slots.identify(index, identity),
             Some(Report::Answered(index, readings)) => {
-                self.slots
-                    .answer(index, readings.map_or_else(Answer::Refused, |readings| Answer::Read(readings.into())));
+                self.slots.answer(
+                    index,
+                    readings.map_or_else(Answer::Refused, |readings| Answer::Read(readings.into())),
+                );
             }
             Some(Report::DeviceFiles(files)) => {
                 session.trying_device_files = false;
                 for (address, file) in files {
                     // The card has come since NVML made its list.
-                    if self.device_files.insert(address, file).is_some_and(|then| then != file)
+                    if self
+                        .device_files
+                        .insert(address, file)
+                        .is_some_and(|then| then != file)
                         && file == DeviceFile::Opens
                     {
                         self.renew();
@@ -324,7 +418,11 @@ impl Supervisor {
                 if count > 1 || counts.len() < MAX_XID_CODES {
                     counts.insert(
                         code,
-                        XidCount { count, last: Instant::now().into_std(), last_timestamp: SystemTime::now() },
+                        XidCount {
+                            count,
+                            last: Instant::now().into_std(),
+                            last_timestamp: SystemTime::now(),
+                        },
                     );
                 }
             }

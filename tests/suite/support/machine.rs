@@ -19,11 +19,19 @@ pub const NVIDIA: u16 = 0x10de;
 fn compile_standin(library: &Path, hidden_symbols: &[&str]) {
     let draft = tempfile::tempdir_in(library.parent().unwrap()).unwrap();
     let mut cc = Command::new("cc");
-    cc.args(["-shared", "-fPIC", "-o"]).arg(draft.path().join("so")).arg(format!("{REPO}/tests/standin/nvml.c"));
+    cc.args(["-shared", "-fPIC", "-o"])
+        .arg(draft.path().join("so"))
+        .arg(format!("{REPO}/tests/standin/nvml.c"));
     if !hidden_symbols.is_empty() {
-        fs::write(draft.path().join("map"), format!("{{ global: *; local: {}; }};", hidden_symbols.join("; ")))
-            .unwrap();
-        cc.arg(format!("-Wl,--version-script={}", draft.path().join("map").display()));
+        fs::write(
+            draft.path().join("map"),
+            format!("{{ global: *; local: {}; }};", hidden_symbols.join("; ")),
+        )
+        .unwrap();
+        cc.arg(format!(
+            "-Wl,--version-script={}",
+            draft.path().join("map").display()
+        ));
     }
     assert!(cc.status().unwrap().success());
     fs::rename(draft.path().join("so"), library).unwrap();
@@ -44,7 +52,10 @@ pub fn uuid(gpu: usize) -> String {
 }
 
 pub fn uuids(gpus: &[usize]) -> String {
-    gpus.iter().map(|gpu| uuid(*gpu)).collect::<Vec<_>>().join(",")
+    gpus.iter()
+        .map(|gpu| uuid(*gpu))
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 pub fn mig_uuid(slice: usize) -> String {
@@ -54,7 +65,11 @@ pub fn mig_uuid(slice: usize) -> String {
 /// The host bridge, root port and switch that GPUs `2 * pair` and `2 * pair + 1` share, and one port of that switch.
 pub fn switch_port(pair: usize, port: usize) -> String {
     let bus = 0x10 * (pair + 1);
-    format!("pci0000:{bus:02x}/0000:{bus:02x}:01.0/0000:{:02x}:00.0/0000:{:02x}:{port:02x}.0", bus + 1, bus + 2)
+    format!(
+        "pci0000:{bus:02x}/0000:{bus:02x}:01.0/0000:{:02x}:00.0/0000:{:02x}:{port:02x}.0",
+        bus + 1,
+        bus + 2
+    )
 }
 
 /// Two sockets, each a node of two cores with two PUs: node 0 has `0-1,4-5`, and node 1 has `2-3,6-7`.
@@ -71,7 +86,10 @@ impl Machine {
         fs::create_dir(dir.path().join("nvml")).unwrap();
         let fifo = dir.path().join("nvml/xids");
         nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();
-        let machine = Self { xids: File::options().read(true).write(true).open(fifo).unwrap(), dir };
+        let machine = Self {
+            xids: File::options().read(true).write(true).open(fifo).unwrap(),
+            dir,
+        };
         fs::write(machine.path("nvml/nvidiactl"), "").unwrap();
         fs::copy(&*STANDIN, machine.library()).unwrap();
 
@@ -79,14 +97,20 @@ impl Machine {
         for cpu in 0..8 {
             let (core, package) = (cpu % 4, cpu % 4 / 2);
             let put = |name: &str, value: String| {
-                machine.write(&format!("sys/devices/system/cpu/cpu{cpu}/topology/{name}"), value + "\n")
+                machine.write(
+                    &format!("sys/devices/system/cpu/cpu{cpu}/topology/{name}"),
+                    value + "\n",
+                )
             };
             put("physical_package_id", package.to_string());
             put("core_id", (core % 2).to_string());
             put("core_cpus", format!("{:x}", 0x11 << core));
             put("package_cpus", format!("{:x}", 0x33 << (2 * package)));
         }
-        machine.write("proc/meminfo", "MemTotal: 134217728 kB\nMemFree: 4194304 kB\nMemAvailable: 104857600 kB\n");
+        machine.write(
+            "proc/meminfo",
+            "MemTotal: 134217728 kB\nMemFree: 4194304 kB\nMemAvailable: 104857600 kB\n",
+        );
         machine.node(0, "0-1,4-5", 64, "10 21");
         machine.node(1, "2-3,6-7", 64, "21 10");
         for gpu in 0..gpus {
@@ -97,8 +121,19 @@ impl Machine {
                 (gpu * 2 / gpus.max(2)) as i32,
             );
             machine.bind(gpu, "nvidia");
-            fs::copy(format!("{REPO}/tests/standin/healthy-gpu"), machine.path(&format!("nvml/gpu{gpu}"))).unwrap();
-            machine.gpu(gpu, &format!("uuid={} bus={} minor={gpu} serial=165{gpu}", uuid(gpu), address(gpu)));
+            fs::copy(
+                format!("{REPO}/tests/standin/healthy-gpu"),
+                machine.path(&format!("nvml/gpu{gpu}")),
+            )
+            .unwrap();
+            machine.gpu(
+                gpu,
+                &format!(
+                    "uuid={} bus={} minor={gpu} serial=165{gpu}",
+                    uuid(gpu),
+                    address(gpu)
+                ),
+            );
         }
         machine.driver("version=580.178.04");
         machine.list(0..gpus);
@@ -128,28 +163,62 @@ impl Machine {
 
     pub fn remove(&self, name: &str) {
         let path = self.path("root").join(name);
-        fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path)).unwrap();
+        fs::remove_dir_all(&path)
+            .or_else(|_| fs::remove_file(&path))
+            .unwrap();
     }
 
     /// It has 2 GiB free, and 48 of cache if it is large enough.
     pub fn node(&self, id: u32, cpulist: &str, gib: u64, distances: &str) {
-        let sizes =
-            [("MemTotal", gib), ("MemFree", 2), ("Active(file)", 30), ("Inactive(file)", 17), ("KReclaimable", 1)];
-        let meminfo: String =
-            sizes.iter().map(|(key, size)| format!("Node {id} {key}:  {} kB\n", size.min(&gib) << 20)).collect();
-        for (name, contents) in [("meminfo", meminfo.as_str()), ("cpulist", cpulist), ("distance", distances)] {
-            self.write(&format!("sys/devices/system/node/node{id}/{name}"), format!("{contents}\n"));
+        let sizes = [
+            ("MemTotal", gib),
+            ("MemFree", 2),
+            ("Active(file)", 30),
+            ("Inactive(file)", 17),
+            ("KReclaimable", 1),
+        ];
+        let meminfo: String = sizes
+            .iter()
+            .map(|(key, size)| format!("Node {id} {key}:  {} kB\n", size.min(&gib) << 20))
+            .collect();
+        for (name, contents) in [
+            ("meminfo", meminfo.as_str()),
+            ("cpulist", cpulist),
+            ("distance", distances),
+        ] {
+            self.write(
+                &format!("sys/devices/system/node/node{id}/{name}"),
+                format!("{contents}\n"),
+            );
         }
     }
 
-    pub fn pci(&self, parent: &str, address: &str, (vendor, device, class): (u16, u16, u16), node: i32) {
+    pub fn pci(
+        &self,
+        parent: &str,
+        address: &str,
+        (vendor, device, class): (u16, u16, u16),
+        node: i32,
+    ) {
         let folder = format!("devices/{parent}/{address}");
-        let values = [format!("{vendor:#06x}"), format!("{device:#06x}"), format!("{class:#06x}00"), node.to_string()];
-        for (name, value) in ["vendor", "device", "class", "numa_node"].into_iter().zip(values) {
+        let values = [
+            format!("{vendor:#06x}"),
+            format!("{device:#06x}"),
+            format!("{class:#06x}00"),
+            node.to_string(),
+        ];
+        for (name, value) in ["vendor", "device", "class", "numa_node"]
+            .into_iter()
+            .zip(values)
+        {
             self.write(&format!("sys/{folder}/{name}"), value + "\n");
         }
         fs::create_dir_all(self.path("root/sys/bus/pci/devices")).unwrap();
-        symlink(format!("../../../{folder}"), self.path(&format!("root/sys/bus/pci/devices/{address}"))).unwrap();
+        symlink(
+            format!("../../../{folder}"),
+            self.path(&format!("root/sys/bus/pci/devices/{address}")),
+        )
+        .unwrap();
     }
 
     /// Writes a file of a device that is on the bus.
@@ -159,16 +228,27 @@ impl Machine {
 
     pub fn bind(&self, gpu: usize, driver: &str) {
         symlink(format!("../../bus/pci/drivers/{driver}"), self.path("link")).unwrap();
-        fs::rename(self.path("link"), self.path(&format!("root/sys/bus/pci/devices/{}/driver", address(gpu)))).unwrap();
+        fs::rename(
+            self.path("link"),
+            self.path(&format!("root/sys/bus/pci/devices/{}/driver", address(gpu))),
+        )
+        .unwrap();
     }
 
     pub fn process(&self, pid: u32, name: &str, uid: u32) {
         self.write(&format!("proc/{pid}/comm"), format!("{name:.15}\n"));
-        self.write(&format!("proc/{pid}/status"), format!("Name:\t{name:.15}\nUid:\t{uid}\t0\t0\t0\n"));
+        self.write(
+            &format!("proc/{pid}/status"),
+            format!("Name:\t{name:.15}\nUid:\t{uid}\t0\t0\t0\n"),
+        );
     }
 
     pub fn script(&self, file: &str, lines: &[u8]) {
-        let mut file = File::options().create(true).append(true).open(self.path("nvml").join(file)).unwrap();
+        let mut file = File::options()
+            .create(true)
+            .append(true)
+            .open(self.path("nvml").join(file))
+            .unwrap();
         file.write_all(&[lines, b"\n"].concat()).unwrap();
     }
 
@@ -183,12 +263,24 @@ impl Machine {
 
     /// The GPUs that NVML lists.
     pub fn list(&self, gpus: impl IntoIterator<Item = usize>) {
-        self.driver(&format!("gpus={}", gpus.into_iter().map(|gpu| gpu.to_string()).collect::<Vec<_>>().join(",")));
+        self.driver(&format!(
+            "gpus={}",
+            gpus.into_iter()
+                .map(|gpu| gpu.to_string())
+                .collect::<Vec<_>>()
+                .join(",")
+        ));
     }
 
     /// Puts a process on a GPU.
     pub fn job(&self, gpu: usize, bytes: u64) {
-        self.gpu(gpu, &format!("memory=85520809984,503316480,{bytes} compute={},{bytes}", 9000 + gpu));
+        self.gpu(
+            gpu,
+            &format!(
+                "memory=85520809984,503316480,{bytes} compute={},{bytes}",
+                9000 + gpu
+            ),
+        );
     }
 
     /// Splits a GPU into slices of 10 GiB, whose script files are those of GPUs `100 + slice`.
@@ -196,16 +288,35 @@ impl Machine {
         for slice in slices {
             self.gpu(
                 100 + slice,
-                &format!("uuid={} memory={},0,0 gi={} ci=0", mig_uuid(*slice), 10u64 << 30, slice + 7),
+                &format!(
+                    "uuid={} memory={},0,0 gi={} ci=0",
+                    mig_uuid(*slice),
+                    10u64 << 30,
+                    slice + 7
+                ),
             );
-            self.script(&format!("gpu{}", 100 + slice), b"name=NVIDIA H100 80GB HBM3 MIG 1g.10gb");
+            self.script(
+                &format!("gpu{}", 100 + slice),
+                b"name=NVIDIA H100 80GB HBM3 MIG 1g.10gb",
+            );
         }
-        let slots: Vec<String> = slices.iter().map(|slice| (100 + slice).to_string()).collect();
-        self.gpu(gpu, &format!("mig=1,1 slices={} fault.memory=error:4 fault.compute=error:4", slots.join(",")));
+        let slots: Vec<String> = slices
+            .iter()
+            .map(|slice| (100 + slice).to_string())
+            .collect();
+        self.gpu(
+            gpu,
+            &format!(
+                "mig=1,1 slices={} fault.memory=error:4 fault.compute=error:4",
+                slots.join(",")
+            ),
+        );
     }
 
     pub fn xid(&self, gpu: usize, code: u32) {
-        (&self.xids).write_all(format!("{gpu} {code}\n").as_bytes()).unwrap();
+        (&self.xids)
+            .write_all(format!("{gpu} {code}\n").as_bytes())
+            .unwrap();
     }
 
     /// How often a key has been read since `log=1`.
@@ -220,13 +331,21 @@ impl Machine {
     /// A program, with the variables that point the exporter at this machine.
     pub fn program(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
-        command.env("TOPO_PATH_ROOTFS", self.path("root")).env("TOPO_CLAIMS_DIR", self.path("claims"));
-        command.env("TOPO_NVML_LIBRARY", self.library()).env("STANDIN_NVML", self.path("nvml"));
+        command
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH").unwrap());
+        command
+            .env("TOPO_PATH_ROOTFS", self.path("root"))
+            .env("TOPO_CLAIMS_DIR", self.path("claims"));
+        command
+            .env("TOPO_NVML_LIBRARY", self.library())
+            .env("STANDIN_NVML", self.path("nvml"));
         command
             .env("TOPO_SLURM_JOB_DIR", self.path("root/slurm"))
             .env("TOPO_KUBELET_SOCKET", self.path("kubelet.sock"));
-        command.env("TOPO_WEB_LISTEN_ADDRESS", "127.0.0.1:0").env("TOPO_SAMPLE_MIN_INTERVAL", "0s");
+        command
+            .env("TOPO_WEB_LISTEN_ADDRESS", "127.0.0.1:0")
+            .env("TOPO_SAMPLE_MIN_INTERVAL", "0s");
         command
     }
 

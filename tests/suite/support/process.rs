@@ -22,7 +22,11 @@ impl Output {
     pub fn of(command: &mut Command) -> Self {
         let output = command.stdin(Stdio::null()).output().unwrap();
         let text = |bytes: Vec<u8>| String::from_utf8(bytes).unwrap();
-        Self { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+        Self {
+            code: output.status.code(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
     }
 
     #[track_caller]
@@ -40,7 +44,10 @@ impl Output {
     #[track_caller]
     pub fn assert_refused(&self, code: i32, cause: &str) {
         let one_line = self.stderr.lines().count() == 1 && self.stderr.contains(cause);
-        assert!(self.code == Some(code) && self.stdout.is_empty() && one_line, "wanted {cause:?}: {self:?}");
+        assert!(
+            self.code == Some(code) && self.stdout.is_empty() && one_line,
+            "wanted {cause:?}: {self:?}"
+        );
     }
 }
 
@@ -66,14 +73,24 @@ pub fn signal(pid: u32, signal: Signal) {
 
 /// Zombies too.
 pub fn children(pid: u32) -> Vec<u32> {
-    let pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    pids.filter(|child| status(*child, "PPid") == Some(pid.into())).collect()
+    let pids = fs::read_dir("/proc")
+        .unwrap()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    pids.filter(|child| status(*child, "PPid") == Some(pid.into()))
+        .collect()
 }
 
 /// A number from `/proc/PID/status`.
 pub fn status(pid: u32, key: &str) -> Option<u64> {
     let text = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok())
+    text.lines().find_map(|line| {
+        line.strip_prefix(key)?
+            .strip_prefix(':')?
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()
+    })
 }
 
 pub fn is_running(pid: u32) -> bool {

@@ -15,7 +15,12 @@ fn labels(mut text: &str) -> Labels {
         loop {
             match characters.next().unwrap() {
                 '"' => break,
-                '\\' => value.push(characters.next().map(|c| if c == 'n' { '\n' } else { c }).unwrap()),
+                '\\' => value.push(
+                    characters
+                        .next()
+                        .map(|c| if c == 'n' { '\n' } else { c })
+                        .unwrap(),
+                ),
                 other => value.push(other),
             }
         }
@@ -30,15 +35,27 @@ impl Scrape {
     #[track_caller]
     pub fn parse(text: &str) -> Self {
         let series = |line: &str| {
-            let (head, value) = line.strip_prefix("topo_").unwrap().rsplit_once(' ').unwrap();
+            let (head, value) = line
+                .strip_prefix("topo_")
+                .unwrap()
+                .rsplit_once(' ')
+                .unwrap();
             let (name, rest) = head.split_once('{').unwrap_or((head, ""));
             (name.to_owned(), labels(rest), value.parse().unwrap())
         };
-        let all: Vec<_> = text.lines().filter(|line| !line.starts_with('#')).map(series).collect();
+        let all: Vec<_> = text
+            .lines()
+            .filter(|line| !line.starts_with('#'))
+            .map(series)
+            .collect();
         let mut seen = BTreeSet::new();
         for (name, labels, _) in &all {
             assert!(seen.insert((name, labels)), "{name} {labels:?} comes twice");
-            assert!(labels.get("uuid").is_none_or(|uuid| !uuid.is_empty() || !labels["pci_bus_id"].is_empty()));
+            assert!(
+                labels
+                    .get("uuid")
+                    .is_none_or(|uuid| !uuid.is_empty() || !labels["pci_bus_id"].is_empty())
+            );
         }
         Self(all)
     }
@@ -48,9 +65,14 @@ impl Scrape {
         let fits = move |name: &str, labels: &Labels| {
             let mut words = selector.split(' ');
             words.next() == Some(name)
-                && words.map(|word| word.split_once('=').unwrap()).all(|(key, value)| labels[key] == value)
+                && words
+                    .map(|word| word.split_once('=').unwrap())
+                    .all(|(key, value)| labels[key] == value)
         };
-        self.0.iter().filter(move |(name, labels, _)| fits(name, labels)).map(|(_, labels, value)| (labels, *value))
+        self.0
+            .iter()
+            .filter(move |(name, labels, _)| fits(name, labels))
+            .map(|(_, labels, value)| (labels, *value))
     }
 
     #[track_caller]
@@ -62,8 +84,17 @@ impl Scrape {
 
     /// For each series that is not 0, the values of some labels, separated by spaces.
     pub fn labels(&self, selector: &str, names: &str) -> Vec<String> {
-        let values = |labels: &Labels| names.split(' ').map(|name| labels[name].as_str()).collect::<Vec<_>>().join(" ");
-        self.select(selector).filter(|(_, value)| *value != 0.0).map(|(labels, _)| values(labels)).collect()
+        let values = |labels: &Labels| {
+            names
+                .split(' ')
+                .map(|name| labels[name].as_str())
+                .collect::<Vec<_>>()
+                .join(" ")
+        };
+        self.select(selector)
+            .filter(|(_, value)| *value != 0.0)
+            .map(|(labels, _)| values(labels))
+            .collect()
     }
 
     #[track_caller]
@@ -78,8 +109,16 @@ impl Scrape {
     /// The state and then the reasons, as in `busy memory processes`; empty for a GPU that is not listed.
     pub fn verdict(&self, gpu: usize) -> String {
         let state = self.labels_of(gpu, "gpu_state", "state");
-        assert_eq!(self.of(gpu, "gpu_available"), state.first().map(|state| f64::from(state == "available")));
-        [state, self.labels_of(gpu, "gpu_unavailable_reason", "reason")].concat().join(" ")
+        assert_eq!(
+            self.of(gpu, "gpu_available"),
+            state.first().map(|state| f64::from(state == "available"))
+        );
+        [
+            state,
+            self.labels_of(gpu, "gpu_unavailable_reason", "reason"),
+        ]
+        .concat()
+        .join(" ")
     }
 
     pub fn verdicts<const N: usize>(&self) -> [String; N] {
@@ -88,7 +127,9 @@ impl Scrape {
 
     /// The GPUs that are listed, by their place on the bus.
     pub fn gpus(&self) -> Vec<usize> {
-        (0..16).filter(|gpu| self.of(*gpu, "gpu_info").is_some()).collect()
+        (0..16)
+            .filter(|gpu| self.of(*gpu, "gpu_info").is_some())
+            .collect()
     }
 
     pub fn status(&self) -> String {
@@ -96,6 +137,9 @@ impl Scrape {
     }
 
     pub fn sources_down(&self) -> Vec<&str> {
-        self.select("source_up").filter(|(_, up)| *up == 0.0).map(|(labels, _)| labels["source"].as_str()).collect()
+        self.select("source_up")
+            .filter(|(_, up)| *up == 0.0)
+            .map(|(labels, _)| labels["source"].as_str())
+            .collect()
     }
 }

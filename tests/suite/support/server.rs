@@ -31,7 +31,11 @@ impl Reply {
     }
 
     pub fn json(&self) -> serde_json::Value {
-        assert!(self.head.contains("content-type: application/json"), "{}", self.head);
+        assert!(
+            self.head.contains("content-type: application/json"),
+            "{}",
+            self.head
+        );
         serde_json::from_slice(&self.body).unwrap()
     }
 }
@@ -39,16 +43,24 @@ impl Reply {
 /// Each of `headers` ends with CRLF.
 pub fn request(mut stream: impl Read + Write, path: &str, headers: &str) -> io::Result<Reply> {
     stream.write_all(
-        format!("GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n{headers}\r\n").as_bytes(),
+        format!("GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n{headers}\r\n")
+            .as_bytes(),
     )?;
     let mut bytes = Vec::new();
     let ended = stream.read_to_end(&mut bytes);
-    let Some(end) = bytes.windows(4).position(|window| window == b"\r\n\r\n").filter(|_| bytes.starts_with(b"HTTP"))
+    let Some(end) = bytes
+        .windows(4)
+        .position(|window| window == b"\r\n\r\n")
+        .filter(|_| bytes.starts_with(b"HTTP"))
     else {
         return Err(ended.err().unwrap_or(io::ErrorKind::UnexpectedEof.into()));
     };
     let head = String::from_utf8_lossy(&bytes[..end]).to_lowercase();
-    Ok(Reply { status: head[9..12].parse().unwrap(), head, body: bytes.split_off(end + 4) })
+    Ok(Reply {
+        status: head[9..12].parse().unwrap(),
+        head,
+        body: bytes.split_off(end + 4),
+    })
 }
 
 impl Server {
@@ -59,10 +71,16 @@ impl Server {
         eventually("the listening address", || {
             let text = fs::read_to_string(&log).unwrap();
             assert!(process.0.try_wait().unwrap().is_none(), "{text}");
-            address = text.split_once("address=").and_then(|(_, rest)| rest.split_once(' ')?.0.parse().ok());
+            address = text
+                .split_once("address=")
+                .and_then(|(_, rest)| rest.split_once(' ')?.0.parse().ok());
             address.is_some()
         });
-        Self { process, address: address.unwrap(), log }
+        Self {
+            process,
+            address: address.unwrap(),
+            log,
+        }
     }
 
     pub fn pid(&self) -> u32 {
@@ -78,12 +96,18 @@ impl Server {
     }
 
     pub fn holds_driver(&self) -> bool {
-        self.workers().into_iter().chain([self.pid()]).flat_map(open_files).any(|file| file.ends_with("nvidiactl"))
+        self.workers()
+            .into_iter()
+            .chain([self.pid()])
+            .flat_map(open_files)
+            .any(|file| file.ends_with("nvidiactl"))
     }
 
     pub fn connect(&self) -> TcpStream {
         let stream = TcpStream::connect(self.address).unwrap();
-        stream.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+        stream
+            .set_read_timeout(Some(Duration::from_secs(20)))
+            .unwrap();
         stream
     }
 
@@ -101,7 +125,11 @@ impl Server {
         let reply = self.get("/metrics");
         assert_eq!(reply.status, 200);
         let scrape = Scrape::parse(reply.text());
-        assert!(scrape.get("cpu_pus").is_some() && scrape.get("memory_total_bytes").is_some(), "{}", reply.text());
+        assert!(
+            scrape.get("cpu_pus").is_some() && scrape.get("memory_total_bytes").is_some(),
+            "{}",
+            reply.text()
+        );
         scrape
     }
 
