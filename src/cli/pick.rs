@@ -6,10 +6,12 @@ use anyhow::Context;
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    NO,
     args::{Common, Need, Pick, PickFormat},
     claim::{Claim, Folder, Holder},
-    note, print, setup, with_sampler,
+    log,
+    output::{EXIT_NO, note, print},
+    runtime::with_sampler,
+    setup,
 };
 use crate::{
     model::{Sample, Snapshot},
@@ -50,7 +52,7 @@ pub fn pick(flags: Pick) -> anyhow::Result<ExitCode> {
             claim.into_iter().for_each(Claim::keep);
             Ok(code)
         }
-        None => Ok(NO.into()),
+        None => Ok(EXIT_NO.into()),
     }
 }
 
@@ -61,7 +63,8 @@ pub fn choose<T>(
     holder: Option<Holder>,
     describe: impl FnOnce(&Snapshot, &Selection) -> T,
 ) -> anyhow::Result<Option<(T, Option<Claim>)>> {
-    let settings = setup::settings(flags, false)?;
+    let settings = setup::settings(&flags, false)?;
+    log::start(&flags, false);
     let folder = holder
         .map(|holder| Folder::create(&settings.claims_dir, holder))
         .transpose()?;

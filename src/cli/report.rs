@@ -8,9 +8,11 @@ use std::{
 };
 
 use super::{
-    NO,
     args::{Common, Format, Status, Whereami},
-    host_name, print, setup, with_sampler,
+    log,
+    output::{EXIT_NO, print},
+    runtime::with_sampler,
+    setup,
 };
 use crate::{
     model::Snapshot,
@@ -28,7 +30,9 @@ const RANK_VARIABLES: [&str; 5] = [
 ];
 
 fn snapshot(flags: Common) -> anyhow::Result<Arc<Snapshot>> {
-    with_sampler(setup::settings(flags, false)?, async |sampler, _| {
+    let settings = setup::settings(&flags, false)?;
+    log::start(&flags, false);
+    with_sampler(settings, async |sampler, _| {
         Ok(sampler.snapshot(None).await)
     })
 }
@@ -59,13 +63,13 @@ pub fn check(flags: Common) -> anyhow::Result<ExitCode> {
     Ok(if problems.is_empty() {
         ExitCode::SUCCESS
     } else {
-        NO.into()
+        EXIT_NO.into()
     })
 }
 
 pub fn whereami(flags: Whereami) -> anyhow::Result<ExitCode> {
     let process = whereami::Process {
-        host: host_name()?,
+        host: process::host_name()?,
         rank: RANK_VARIABLES
             .iter()
             .find_map(|name| env::var(name).ok()?.trim().parse().ok()),

@@ -11,9 +11,9 @@ use anyhow::Context;
 use tracing::warn;
 
 use super::{
-    NOT_STARTED,
     args::{Bind, MemoryPolicy, Run},
     claim::Holder,
+    output::EXIT_NOT_STARTED,
     pick::choose,
 };
 use crate::{
@@ -64,7 +64,7 @@ pub fn run(flags: Run) -> anyhow::Result<ExitCode> {
         place,
     )?
     else {
-        return Ok(NOT_STARTED.into());
+        return Ok(EXIT_NOT_STARTED.into());
     };
     if flags.bind == Bind::Local {
         bind(&cpus.intersection(&own_affinity()?))

@@ -4,15 +4,17 @@ use std::process::ExitCode;
 
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{args::Serve, host_name, setup, with_sampler};
+use super::{args::Serve, log, runtime::with_sampler, setup};
 use crate::http::{self, Gate, ListenAddress};
+use crate::read::process::host_name;
 
 pub fn serve(flags: Serve) -> anyhow::Result<ExitCode> {
     let host = match flags.common.xml.as_ref().and_then(|file| file.file_stem()) {
         Some(described) => described.to_string_lossy().into(),
         None => host_name()?,
     };
-    let settings = setup::settings(flags.common, true)?;
+    let settings = setup::settings(&flags.common, true)?;
+    log::start(&flags.common, true);
     let gate = flags.web_config.as_deref().map(Gate::open).transpose()?;
     with_sampler(settings, async |sampler, reader| {
         let (mut terminate, mut interrupt) = (

@@ -1,21 +1,18 @@
 //! Turns the common flags and the environment into a sampler's settings, refusing what cannot work.
 
-use std::{env, io};
+use std::env;
 
 use anyhow::{Context, ensure};
-use tracing::Level;
-use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-use super::args::{Common, Format, LogLevel, Owner};
+use super::args::{Common, Owner};
 use crate::{
     model::{Policy, Visibility},
-    read::{hwloc, xml},
+    read::host::{hwloc, xml},
     sampler::{AccessibleTo, Settings},
 };
 
 /// Call it once, before any thread starts.
-pub fn settings(flags: Common, serving: bool) -> anyhow::Result<Settings> {
-    start_log(&flags, serving);
+pub fn settings(flags: &Common, serving: bool) -> anyhow::Result<Settings> {
     let root = std::path::absolute(&flags.root)?;
     root.read_dir()
         .with_context(|| format!("--path.rootfs {}", root.display()))?;
@@ -45,7 +42,7 @@ pub fn settings(flags: Common, serving: bool) -> anyhow::Result<Settings> {
     };
     let owner = |owner: Owner| flags.owners.contains(&owner);
     Ok(Settings {
-        policy: policy(&flags)?,
+        policy: policy(flags)?,
         library: flags
             .library
             .clone()
@@ -60,7 +57,7 @@ pub fn settings(flags: Common, serving: bool) -> anyhow::Result<Settings> {
         users: owner(Owner::Users),
         slurm_job_dir: owner(Owner::Slurm).then(|| flags.slurm_job_dir.clone()),
         kubelet_socket: owner(Owner::Kubernetes).then(|| flags.kubelet_socket.clone()),
-        claims_dir: flags.claims_dir,
+        claims_dir: flags.claims_dir.clone(),
     })
 }
 
@@ -96,26 +93,4 @@ fn policy(flags: &Common) -> anyhow::Result<Policy> {
         xid_hold: flags.xid_hold,
         hang_after: flags.hang_after,
     })
-}
-
-fn start_log(flags: &Common, serving: bool) {
-    let level = match flags.log_level {
-        LogLevel::Debug => Level::DEBUG,
-        LogLevel::Info => Level::INFO,
-        LogLevel::Warn => Level::WARN,
-        LogLevel::Error => Level::ERROR,
-    };
-    let layer = fmt::layer()
-        .with_writer(io::stderr)
-        .with_target(false)
-        .log_internal_errors(false);
-    let layer = match (flags.log_format, serving) {
-        (Format::Json, _) => layer.json().flatten_event(true).boxed(),
-        (Format::Text, true) => layer.boxed(),
-        (Format::Text, false) => layer.without_time().boxed(),
-    };
-    tracing_subscriber::registry()
-        .with(layer)
-        .with(Targets::new().with_target("topo_exporter", level))
-        .init();
 }

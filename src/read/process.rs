@@ -62,3 +62,7 @@ pub fn own_affinity() -> Reading<CpuSet> {
         .ok_or_else(|| files::failed(path, "no Cpus_allowed_list"))?;
     list.parse().map_err(|error| files::failed(path, error))
 }
+
+pub fn host_name() -> anyhow::Result<String> {
+    Ok(nix::unistd::gethostname()?.to_string_lossy().into())
+}

@@ -19,16 +19,14 @@ use crate::{
         Ram, Reading, Sample, Scheduler, Source, failure,
     },
     read::{
-        cgroup::CgroupReader,
         claims,
-        gpu_nodes::GpuNodeReader,
-        hwloc::CpuReader,
-        kubelet, memory,
-        numa::NumaReader,
+        host::{
+            cgroup::CgroupReader, gpu_nodes::GpuNodeReader, hwloc::CpuReader, memory,
+            numa::NumaReader, pci::PciReader,
+        },
         nvml::{Options, Supervisor},
-        pci::PciReader,
-        process, slurm,
-        users::UserReader,
+        owners::{kubelet, slurm, users::UserReader},
+        process,
     },
 };
 

@@ -9,7 +9,7 @@ use proptest::{
 };
 use topo_exporter::{
     model::{CpuSet, DeviceName, Mask, PciAddress, Threshold, Visibility},
-    read::{claims::Record, slurm},
+    read::{claims::Record, owners::slurm},
     select::Wanted,
 };
 

@@ -114,7 +114,8 @@ fn list<T: Copy, U>(
                 room = room.max(count) * 2
             }
             outcome => {
-                return outcome.map(|()| entries.iter().take(count as usize).map(convert).collect());
+                return outcome
+                    .map(|()| entries.iter().take(count as usize).map(convert).collect());
             }
         }
     }

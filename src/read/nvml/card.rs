@@ -18,7 +18,10 @@ use crate::{
         ComputeMode, Gap, GpuMemory, GpuUuid, Identity, LinkEnd, Mig, NodeId, NvmlStatus, Process,
         Reading, Readings, RecoveryAction, SliceReadings, Usage,
     },
-    read::{numa, pci, process},
+    read::{
+        host::{numa, pci},
+        process,
+    },
 };
 
 const MAX_NVLINKS: u32 = 36;

@@ -20,10 +20,11 @@ use nix::{
     unistd::{ForkResult, fork},
 };
 
-use super::{files, hwloc};
+use super::hwloc;
 use crate::model::{
     Binding, Bus, CpuSet, DeviceKind, Gap, Limits, Node, NodeId, PciAddress, PciDevice, Ram, Sample,
 };
+use crate::read::files;
 
 const MAX_BYTES: u64 = 64 << 20;
 

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::{files, process};
 use crate::model::{Allocation, DeviceName, Reading, Scheduler, Workload};
+use crate::read::{files, process};
 
 pub fn read(folder: &Path, root: &Path) -> Reading<Vec<Allocation>> {
     // The folder is in /run, so it is missing from a boot until the first job.

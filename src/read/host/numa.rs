@@ -2,14 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{files, memory};
+use super::memory;
 use crate::model::{CpuSet, Gap, HugePages, IdSet, Node, NodeId, NodeSet, Ram, Reading, failure};
+use crate::read::files;
 
 pub(super) const CPUS: &str = "sys/devices/system/cpu";
 pub(super) const NODES: &str = "sys/devices/system/node";
 
 /// The online nodes; none on a kernel without NUMA.
-pub(super) fn online_nodes(root: &Path) -> Reading<NodeSet> {
+pub fn online_nodes(root: &Path) -> Reading<NodeSet> {
     let folder = root.join(NODES);
     let names = files::optional(files::names(&folder))?.unwrap_or_default();
     Ok(numbered(&names, "node"))

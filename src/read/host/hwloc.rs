@@ -12,8 +12,9 @@ use hwlocality::{
     topology::builder::{BuildFlags, TopologyBuilder, TypeFilter},
 };
 
-use super::{files, numa};
+use super::numa;
 use crate::model::{CpuSet, Cpus, Gap, Reading};
+use crate::read::files;
 
 /// Makes hwloc read `root` and nothing else. It takes these settings from the environment alone.
 ///

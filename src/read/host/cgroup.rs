@@ -4,8 +4,8 @@ use std::path::{Component, Path, PathBuf};
 
 use procfs::{FromBufRead, MountEntry, ProcessCGroups};
 
-use super::files;
 use crate::model::{IdSet, Limits, Reading};
+use crate::read::files;
 
 /// A Kubernetes node can have thousands of mounts.
 const MOUNTS_MAX_BYTES: u64 = 16 << 20;

@@ -8,8 +8,8 @@ use std::{
 
 use nix::unistd::{Uid, User};
 
-use super::files;
 use crate::model::{Gap, Reading};
+use crate::read::files;
 
 pub struct UserReader {
     root: PathBuf,

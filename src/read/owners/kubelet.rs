@@ -4,8 +4,8 @@ use std::path::Path;
 
 use tonic::{client::Grpc, transport::Endpoint};
 
-use super::files;
 use crate::model::{Allocation, CardName, DeviceName, Reading, Scheduler, UUID_LENGTH, Workload};
+use crate::read::files;
 
 const MAX_REPLY_BYTES: usize = 16 << 20;
 const DRA_DRIVER: &str = "gpu.nvidia.com";

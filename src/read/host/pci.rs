@@ -8,14 +8,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::files;
 use crate::model::{Binding, Bus, CpuSet, DeviceKind, Gap, NodeId, PciAddress, PciDevice, Reading};
+use crate::read::files;
 
 const DEVICES: &str = "sys/bus/pci/devices";
 /// NICs get and change their names without the bus changing.
 const NIC_NAMES_LIFETIME: Duration = Duration::from_secs(300);
 
-pub(super) fn numa_node(root: &Path, address: PciAddress) -> Reading<Option<NodeId>> {
+pub fn numa_node(root: &Path, address: PciAddress) -> Reading<Option<NodeId>> {
     let node: Option<i32> = files::optional(files::parse(
         &root.join(format!("{DEVICES}/{address}/numa_node")),
     ))?;

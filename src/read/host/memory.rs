@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::files;
 use crate::model::{Gap, Ram, Reading};
+use crate::read::files;
 
 /// The value of a line such as `Node 0 MemFree:  1024 kB`.
 fn bytes(path: &Path, text: &str, key: &str) -> Reading<u64> {

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::files;
 use crate::model::{NodeSet, Reading};
+use crate::read::files;
 
 pub struct GpuNodeReader {
     folder: PathBuf,

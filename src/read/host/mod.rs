@@ -1,0 +1,11 @@
+//! CPUs, NUMA nodes, RAM, cgroups and the PCI bus, from the kernel or from an hwloc export.
+
+pub mod cgroup;
+pub mod gpu_nodes;
+pub mod hwloc;
+pub mod memory;
+#[cfg(feature = "static-hwloc")]
+mod no_udev;
+pub mod numa;
+pub mod pci;
+pub mod xml;
