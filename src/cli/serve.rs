@@ -1,42 +1,60 @@
-//! `serve`: runs until it is told to stop.
+//! `serve`, which runs the HTTP service until SIGTERM or SIGINT.
 
-use std::process::ExitCode;
+use std::{path::Path, process::ExitCode};
 
-use tokio::signal::unix::{SignalKind, signal};
+use anyhow::bail;
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+};
 
 use super::{args::Serve, log, runtime::with_sampler, setup};
-use crate::http::{self, Gate, ListenAddress};
-use crate::read::process::host_name;
+use crate::{
+    http::{self, AccessControl, ListenAddress},
+    read::process::host_name,
+};
 
 pub fn serve(flags: Serve) -> anyhow::Result<ExitCode> {
-    let host = match flags.common.xml.as_ref().and_then(|file| file.file_stem()) {
-        Some(described) => described.to_string_lossy().into(),
-        None => host_name()?,
-    };
+    let host = machine_name(flags.common.xml.as_deref())?;
     let settings = setup::settings(&flags.common, true)?;
     log::start(&flags.common, true);
-    let gate = flags.web_config.as_deref().map(Gate::open).transpose()?;
+    let access = match &flags.web_config {
+        Some(path) => Some(AccessControl::load(path)?),
+        None => None,
+    };
     with_sampler(settings, async |sampler, reader| {
-        let (mut terminate, mut interrupt) = (
-            signal(SignalKind::terminate())?,
-            signal(SignalKind::interrupt())?,
-        );
-        let listeners: Vec<_> = flags
-            .listen
-            .iter()
-            .map(ListenAddress::bind)
-            .collect::<anyhow::Result<_>>()?;
-        for listener in &listeners {
-            tracing::info!(address = %listener.local_addr()?, version = env!("CARGO_PKG_VERSION"), "listening");
-        }
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let listeners = listen(&flags.listen)?;
         sampler.warm_up();
         tokio::select! {
-            never = http::serve(listeners, gate, sampler.clone(), host) => match never {},
-            () = reader.failed() => anyhow::bail!("the sampler has failed"),
+            never = http::serve(listeners, access, sampler.clone(), host) => match never {},
+            () = reader.failed() => bail!("the sampler has failed"),
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
         tracing::info!("stopping");
         Ok(ExitCode::SUCCESS)
     })
+}
+
+/// Returns the name that the page shows: that of the hwloc export, or else the host's.
+fn machine_name(xml: Option<&Path>) -> anyhow::Result<String> {
+    match xml.and_then(Path::file_stem) {
+        Some(name) => Ok(name.to_string_lossy().into()),
+        None => Ok(host_name()?),
+    }
+}
+
+/// Binds every address before it logs any, so that a failed start prints only its error.
+fn listen(addresses: &[ListenAddress]) -> anyhow::Result<Vec<TcpListener>> {
+    let mut listeners = Vec::new();
+    for address in addresses {
+        listeners.push(address.bind()?);
+    }
+    for listener in &listeners {
+        let address = listener.local_addr()?;
+        tracing::info!(%address, version = env!("CARGO_PKG_VERSION"), "listening");
+    }
+    Ok(listeners)
 }

@@ -1,249 +1,129 @@
-//! `--web.config.file`, in the Prometheus exporter-toolkit's format. A key that is not implemented is an error, since
-//! ignoring one could leave a door open.
+//! Parses `--web.config.file`, which has the format of Prometheus's exporter-toolkit.
+//!
+//! A key that is not implemented is an error, because ignoring it could leave the service less
+//! protected than the file says.
 
-use std::{
-    collections::BTreeMap,
-    fs::File,
-    io::Read,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, ops::RangeInclusive, path::Path, sync::Arc};
 
 use anyhow::{Context, bail, ensure};
-use axum::http::{HeaderMap, HeaderName};
-use rustls::{
-    RootCertStore, ServerConfig,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-    server::WebPkiClientVerifier,
-    version::{TLS12, TLS13},
-};
+use axum::http::{HeaderMap, HeaderName, HeaderValue};
+use rustls::ServerConfig;
 use serde::Deserialize;
+use serde_norway::{Mapping, Value};
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
-/// Those that the exporter-toolkit allows.
-const HEADERS: [&str; 5] = [
+use super::{files::Files, tls::TlsSection};
+
+/// The response headers that the exporter-toolkit lets the file set.
+const ALLOWED_HEADERS: [&str; 5] = [
     "content-security-policy",
     "strict-transport-security",
     "x-content-type-options",
     "x-frame-options",
     "x-xss-protection",
 ];
+const BCRYPT_COSTS: RangeInclusive<u32> = 4..=31;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Document {
-    tls_server_config: Option<Tls>,
-    http_server_config: Option<Http>,
-    basic_auth_users: Option<serde_norway::Mapping>,
-}
-
-#[derive(Default, Deserialize, PartialEq)]
-#[serde(default, deny_unknown_fields)]
-struct Tls {
-    cert: Option<String>,
-    cert_file: Option<PathBuf>,
-    key: Option<String>,
-    key_file: Option<PathBuf>,
-    client_ca: Option<String>,
-    client_ca_file: Option<PathBuf>,
-    client_auth_type: Option<String>,
-    min_version: Option<String>,
-    max_version: Option<String>,
+    tls_server_config: Option<TlsSection>,
+    http_server_config: Option<HttpSection>,
+    /// A YAML mapping refuses a user who is named twice, where a `BTreeMap` would keep the last.
+    basic_auth_users: Option<Mapping>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Http {
+struct HttpSection {
     http2: bool,
     headers: BTreeMap<String, String>,
 }
 
+/// A valid web configuration, with its certificates loaded.
+#[derive(Default)]
 pub struct WebConfig {
     pub tls: Option<Arc<ServerConfig>>,
-    /// Enforced per route, so that the probes need no certificate.
+    /// This is enforced for each request instead of in the handshake, so that the probes need no
+    /// certificate.
     pub needs_certificate: bool,
-    /// bcrypt hashes by user.
+    /// The bcrypt hash of each user's password.
     pub users: BTreeMap<String, String>,
+    /// The headers that are added to every response.
     pub headers: HeaderMap,
 }
 
-/// The files that a load read, so that a change to any of them can be noticed.
-#[derive(Default)]
-pub struct Files(Vec<(PathBuf, Option<String>)>);
-
-fn read_text(path: &Path) -> anyhow::Result<String> {
-    let mut text = String::new();
-    File::open(path)?
-        .take(MAX_FILE_BYTES + 1)
-        .read_to_string(&mut text)?;
-    ensure!(
-        text.len() as u64 <= MAX_FILE_BYTES,
-        "larger than {MAX_FILE_BYTES} bytes"
-    );
-    Ok(text)
-}
-
-impl Files {
-    fn read(&mut self, path: &Path) -> anyhow::Result<String> {
-        let text = read_text(path);
-        self.0.push((path.into(), text.as_ref().ok().cloned()));
-        Ok(text?.trim_start_matches('\u{feff}').into())
-    }
-
-    pub fn changed(&self) -> bool {
-        self.0
-            .iter()
-            .any(|(path, then)| read_text(path).ok() != *then)
-    }
-}
-
 impl WebConfig {
+    /// Loads the file at `path`, and the certificates that it names, through `files`.
     pub fn load(path: &Path, files: &mut Files) -> anyhow::Result<Self> {
+        let mut config = Self::default();
         let document: Option<Document> = serde_norway::from_str(&files.read(path)?)?;
-        let Document {
-            tls_server_config,
-            http_server_config,
-            basic_auth_users,
-        } = document.unwrap_or_default();
-        let tls = tls_server_config.filter(|tls| *tls != Tls::default());
-        let tls = tls
-            .map(|tls| tls.load(path.parent().unwrap_or(path), files))
-            .transpose()
-            .context("tls_server_config")?;
-        Ok(Self {
-            needs_certificate: tls.as_ref().is_some_and(|(_, required)| *required),
-            tls: tls.map(|(config, _)| Arc::new(config)),
-            users: users(basic_auth_users.unwrap_or_default()).context("basic_auth_users")?,
-            headers: http_server_config
-                .unwrap_or_default()
-                .headers()
-                .context("http_server_config")?,
-        })
+        let Some(document) = document else {
+            return Ok(config);
+        };
+        if let Some(section) = document.tls_server_config
+            && !section.is_empty()
+        {
+            let folder = path.parent().unwrap_or(path);
+            let tls = section.load(folder, files).context("tls_server_config")?;
+            config.tls = Some(Arc::new(tls.server_config));
+            config.needs_certificate = tls.needs_certificate;
+        }
+        if let Some(entries) = document.basic_auth_users {
+            config.users = parse_users(entries).context("basic_auth_users")?;
+        }
+        if let Some(section) = document.http_server_config {
+            config.headers = parse_headers(section).context("http_server_config")?;
+        }
+        Ok(config)
+    }
+
+    /// Returns whether this turns off TLS, client certificates or passwords that `previous` has.
+    pub fn protects_less_than(&self, previous: &Self) -> bool {
+        let drops_tls = previous.tls.is_some() && self.tls.is_none();
+        let drops_certificates = previous.needs_certificate && !self.needs_certificate;
+        let drops_passwords = !previous.users.is_empty() && self.users.is_empty();
+        drops_tls || drops_certificates || drops_passwords
     }
 }
 
-/// A YAML mapping, unlike a map of ours, refuses a user who is named twice.
-fn users(entries: serde_norway::Mapping) -> anyhow::Result<BTreeMap<String, String>> {
-    let user = |(name, hash): (serde_norway::Value, serde_norway::Value)| {
-        let name = name
-            .as_str()
-            .map(String::from)
-            .or_else(|| Some(name.as_u64()?.to_string()))
-            .context("a name is not text")?;
+fn parse_users(entries: Mapping) -> anyhow::Result<BTreeMap<String, String>> {
+    let mut users = BTreeMap::new();
+    for (name, hash) in entries {
+        let name = user_name(&name).context("a name is not text")?;
         let hash = hash.as_str().unwrap_or_default().trim();
-        let cost = hash
-            .parse::<bcrypt::HashParts>()
-            .map(|parts| parts.get_cost());
         ensure!(
-            cost.is_ok_and(|cost| (4..=31).contains(&cost)),
+            is_bcrypt_hash(hash),
             "the password of {name:?} is not a bcrypt hash"
         );
-        Ok((name, hash.into()))
-    };
-    entries.into_iter().map(user).collect()
+        users.insert(name, hash.into());
+    }
+    Ok(users)
 }
 
-impl Http {
-    fn headers(self) -> anyhow::Result<HeaderMap> {
-        ensure!(!self.http2, "http2: true is not implemented");
-        let header = |(name, value): (String, String)| {
-            let parsed = name
-                .parse::<HeaderName>()
-                .ok()
-                .filter(|name| HEADERS.contains(&name.as_str()));
-            let value = value
-                .parse()
-                .with_context(|| format!("the value of {name:?}"))?;
-            Ok((
-                parsed.with_context(|| format!("the header {name:?} cannot be set"))?,
-                value,
-            ))
-        };
-        self.headers.into_iter().map(header).collect()
+/// Returns the key as text. YAML reads a name that is all digits as a number.
+fn user_name(key: &Value) -> Option<String> {
+    match key.as_u64() {
+        Some(number) => Some(number.to_string()),
+        None => key.as_str().map(String::from),
     }
 }
 
-impl Tls {
-    /// With whether a client certificate is required.
-    fn load(self, folder: &Path, files: &mut Files) -> anyhow::Result<(ServerConfig, bool)> {
-        let mut pem = |key: &str, inline: Option<String>, file: Option<PathBuf>| match (
-            inline,
-            file.map(|f| folder.join(f)),
-        ) {
-            (Some(_), Some(_)) => bail!("give {key} or {key}_file, not both"),
-            (None, Some(path)) => files
-                .read(&path)
-                .map(Some)
-                .with_context(|| format!("{key}_file {}", path.display())),
-            (inline, None) => Ok(inline),
-        };
-        let chain =
-            certificates(&pem("cert", self.cert, self.cert_file)?.context("cert_file is missing")?)
-                .context("cert")?;
-        let key = pem("key", self.key, self.key_file)?.context("key_file is missing")?;
-        let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
-            .context("key holds no PEM private key")?;
-        let authorities = pem("client_ca", self.client_ca, self.client_ca_file)?;
-
-        let wanted = version(self.min_version, 12).context("min_version")?
-            ..=version(self.max_version, 13).context("max_version")?;
-        let versions: Vec<_> = [(12, &TLS12), (13, &TLS13)]
-            .into_iter()
-            .filter(|(n, _)| wanted.contains(n))
-            .map(|(_, v)| v)
-            .collect();
-        ensure!(!versions.is_empty(), "min_version is above max_version");
-        #[expect(
-            deprecated,
-            reason = "ring lacks post-quantum key exchange, but is far smaller than aws-lc"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let builder = ServerConfig::builder_with_provider(provider.clone())
-            .with_protocol_versions(&versions)?;
-
-        let policy = self.client_auth_type.unwrap_or_default();
-        let (builder, required) = match (policy.trim().to_ascii_lowercase().as_str(), authorities) {
-            ("" | "noclientcert", None) => (builder.with_no_client_auth(), false),
-            ("" | "noclientcert", Some(_)) => {
-                bail!("a client CA is given, but client_auth_type does not use it")
-            }
-            (kind @ ("verifyclientcertifgiven" | "requireandverifyclientcert"), authorities) => {
-                let mut roots = RootCertStore::empty();
-                for authority in certificates(&authorities.context("client_ca_file is missing")?)
-                    .context("client_ca")?
-                {
-                    roots.add(authority).context("client_ca")?;
-                }
-                let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider)
-                    .allow_unauthenticated()
-                    .build()?;
-                (
-                    builder.with_client_cert_verifier(verifier),
-                    kind.starts_with("require"),
-                )
-            }
-            _ => bail!("client_auth_type {policy:?} is not implemented"),
-        };
-        Ok((
-            builder
-                .with_single_cert(chain, key)
-                .context("cert and key")?,
-            required,
-        ))
-    }
+fn is_bcrypt_hash(text: &str) -> bool {
+    text.parse::<bcrypt::HashParts>()
+        .is_ok_and(|parts| BCRYPT_COSTS.contains(&parts.get_cost()))
 }
 
-fn certificates(pem: &str) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    let all: Vec<_> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>()?;
-    ensure!(!all.is_empty(), "holds no PEM certificate");
-    Ok(all)
-}
-
-fn version(name: Option<String>, default: u8) -> anyhow::Result<u8> {
-    match name.map(|name| name.trim().to_ascii_uppercase()).as_deref() {
-        None => Ok(default),
-        Some("TLS12") => Ok(12),
-        Some("TLS13") => Ok(13),
-        Some(other) => bail!("{other:?} is not implemented; use TLS12 or TLS13"),
+fn parse_headers(section: HttpSection) -> anyhow::Result<HeaderMap> {
+    ensure!(!section.http2, "http2: true is not implemented");
+    let mut headers = HeaderMap::new();
+    for (name, value) in section.headers {
+        let value: HeaderValue = value
+            .parse()
+            .with_context(|| format!("the value of {name:?}"))?;
+        match name.parse::<HeaderName>() {
+            Ok(name) if ALLOWED_HEADERS.contains(&name.as_str()) => headers.append(name, value),
+            _ => bail!("the header {name:?} cannot be set"),
+        };
     }
+    Ok(headers)
 }

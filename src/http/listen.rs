@@ -1,4 +1,4 @@
-//! Listening addresses as Prometheus exporters spell them.
+//! Parses listening addresses as Prometheus exporters spell them, and binds to them.
 
 use std::{
     io,
@@ -12,9 +12,15 @@ use tokio::net::TcpListener;
 
 use crate::model::ParseError;
 
+/// How many connections the kernel queues until they are accepted.
+const BACKLOG: i32 = 1024;
+/// Without this limit, the kernel would buffer megabytes for a client that does not read.
+const SEND_BUFFER_BYTES: usize = 64 * 1024;
+
+/// A value of `--web.listen-address`.
 #[derive(Clone, Debug)]
 pub struct ListenAddress {
-    /// Empty for every interface.
+    /// A name or an IP address. An empty host means every interface.
     host: String,
     port: u16,
 }
@@ -23,21 +29,16 @@ impl FromStr for ListenAddress {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let parts = text
-            .trim()
-            .rsplit_once(':')
-            .filter(|(host, _)| !host.contains(':') || host.starts_with('['));
-        let address = parts.and_then(|(host, port)| {
-            Some(Self {
-                host: host.into(),
-                port: port.parse().ok()?,
-            })
-        });
-        address.ok_or_else(|| {
-            ParseError::new(
-                text,
-                "an address such as :10074, 127.0.0.1:10074 or [::1]:10074",
-            )
+        let expected = "an address such as :10074, 127.0.0.1:10074 or [::1]:10074";
+        let error = || ParseError::new(text, expected);
+        let (host, port) = text.trim().rsplit_once(':').ok_or_else(error)?;
+        let is_ipv6_without_brackets = host.contains(':') && !host.starts_with('[');
+        if is_ipv6_without_brackets {
+            return Err(error());
+        }
+        Ok(Self {
+            host: host.into(),
+            port: port.parse().map_err(|_| error())?,
         })
     }
 }
@@ -45,42 +46,57 @@ impl FromStr for ListenAddress {
 impl ListenAddress {
     pub fn bind(&self) -> anyhow::Result<TcpListener> {
         let Self { host, port } = self;
-        let bound = if host.is_empty() {
-            bind((Ipv6Addr::UNSPECIFIED, *port).into(), true).or_else(|error| {
-                match error.raw_os_error() {
-                    // This kernel has no IPv6.
-                    Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL) => {
-                        bind((Ipv4Addr::UNSPECIFIED, *port).into(), false)
-                    }
-                    _ => Err(error),
-                }
-            })
+        let listener = if host.is_empty() {
+            bind_every_interface(*port)
         } else {
-            // Like Go's exporters, a name that has both kinds of address means its IPv4 one.
-            let addresses = format!("{host}:{port}").to_socket_addrs();
-            addresses.and_then(|all| {
-                bind(
-                    all.min_by_key(SocketAddr::is_ipv6)
-                        .ok_or(io::ErrorKind::NotFound)?,
-                    false,
-                )
-            })
+            bind_host(host, *port)
         };
-        bound.with_context(|| format!("cannot listen on {host}:{port}"))
+        listener.with_context(|| format!("cannot listen on {host}:{port}"))
     }
 }
 
-fn bind(address: SocketAddr, dual_stack: bool) -> io::Result<TcpListener> {
+fn bind_every_interface(port: u16) -> io::Result<TcpListener> {
+    match bind_dual_stack(port) {
+        Err(error) if means_no_ipv6(&error) => {
+            let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+            listen(socket, SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)))
+        }
+        result => result,
+    }
+}
+
+fn bind_dual_stack(port: u16) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::IPV6, Type::STREAM, None)?;
+    socket.set_only_v6(false)?;
+    listen(socket, SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)))
+}
+
+fn means_no_ipv6(error: &io::Error) -> bool {
+    matches!(
+        error.raw_os_error(),
+        Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL)
+    )
+}
+
+fn bind_host(host: &str, port: u16) -> io::Result<TcpListener> {
+    let addresses: Vec<_> = format!("{host}:{port}").to_socket_addrs()?.collect();
+    // As in Go's exporters, a name that has both kinds of address means its IPv4 one.
+    let ipv4 = addresses.iter().find(|address| address.is_ipv4());
+    let address = *ipv4.or(addresses.first()).ok_or(io::ErrorKind::NotFound)?;
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() {
-        socket.set_only_v6(!dual_stack)?;
+        socket.set_only_v6(true)?;
     }
+    listen(socket, address)
+}
+
+fn listen(socket: Socket, address: SocketAddr) -> io::Result<TcpListener> {
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
-    // Accepted sockets inherit these. The kernel would otherwise buffer megabytes for a client that does not read.
-    socket.set_send_buffer_size(64 * 1024)?;
+    // Accepted sockets inherit these two options.
+    socket.set_send_buffer_size(SEND_BUFFER_BYTES)?;
     socket.set_tcp_nodelay(true)?;
     socket.bind(&address.into())?;
-    socket.listen(1024)?;
+    socket.listen(BACKLOG)?;
     TcpListener::from_std(socket.into())
 }

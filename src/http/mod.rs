@@ -1,11 +1,17 @@
 //! The HTTP service.
 
+mod access;
 mod config;
 mod connections;
-mod gate;
+mod files;
 mod listen;
+mod parameters;
 mod passwords;
+mod reload;
+mod replies;
 mod routes;
 mod server;
+mod service;
+mod tls;
 
-pub use {gate::Gate, listen::ListenAddress, server::serve};
+pub use {access::AccessControl, listen::ListenAddress, server::serve};

@@ -1,8 +1,11 @@
-//! Basic auth. bcrypt is slow by design, so wrong passwords get one thread, a fair queue, and no way to delay a right one
-//! that has been seen before.
+//! Checks the passwords of basic auth.
+//!
+//! bcrypt is slow by design, so wrong passwords could use up the CPU or delay a scraper. To prevent
+//! that, only one password is hashed at a time, clients take turns, and a password that was right
+//! is remembered.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, VecDeque},
     net::IpAddr,
     sync::{Arc, Weak},
     time::Duration,
@@ -13,91 +16,148 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use ring::digest::{SHA256, digest};
 use tokio::{sync::Mutex, task::spawn_blocking, time::sleep};
 
-/// Each entry is a right password, so only many changes of the file can reach this.
+/// Only right passwords are remembered, so it takes many changes of the file to reach this limit.
 const MAX_REMEMBERED: usize = 1024;
-const REFUSAL_DELAY: Duration = Duration::from_millis(100);
+const WRONG_PASSWORD_DELAY: Duration = Duration::from_millis(100);
 
-/// Those who wait together: one address, trying one user. Unknown users are one group.
-type Group = (IpAddr, Option<String>);
+struct Credentials {
+    user: String,
+    password: Vec<u8>,
+}
+
+impl Credentials {
+    /// Parses the header `Authorization: Basic <user:password in base64>`.
+    fn from_headers(headers: &HeaderMap) -> Option<Self> {
+        let value = headers.get(header::AUTHORIZATION)?.to_str().ok()?;
+        let (scheme, encoded) = value.trim().split_once(' ')?;
+        if !scheme.eq_ignore_ascii_case("basic") {
+            return None;
+        }
+        let decoded = STANDARD.decode(encoded.trim()).ok()?;
+        let colon = decoded.iter().position(|byte| *byte == b':')?;
+        Some(Self {
+            user: str::from_utf8(&decoded[..colon]).ok()?.into(),
+            password: decoded[colon + 1..].into(),
+        })
+    }
+}
+
+/// Identifies a password and the hash that it was checked against, without keeping the password.
+#[derive(PartialEq)]
+struct Fingerprint(Vec<u8>);
+
+impl Fingerprint {
+    fn new(hash: &str, password: &[u8]) -> Self {
+        let both = [hash.as_bytes(), password].concat();
+        Self(digest(&SHA256, &both).as_ref().into())
+    }
+}
+
+/// Requests with the same key wait in one queue, and only the first of each queue waits to be
+/// hashed. Many guesses from one place therefore delay others no more than a single guess does.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct QueueKey {
+    address: IpAddr,
+    /// `None` for every unknown user, so that making up names gives no more turns.
+    user: Option<String>,
+}
 
 #[derive(Default)]
-pub struct Passwords {
-    /// Digests of a hash and a password that matched it, newest last.
-    accepted: Mutex<Vec<Vec<u8>>>,
-    queues: Mutex<BTreeMap<Group, Weak<Mutex<()>>>>,
-    hasher: Arc<Mutex<()>>,
+pub struct PasswordChecker {
+    /// The passwords that were right, oldest first.
+    remembered: Mutex<VecDeque<Fingerprint>>,
+    /// Each queue is a tokio mutex, which is granted in order of arrival.
+    queues: Mutex<BTreeMap<QueueKey, Weak<Mutex<()>>>>,
+    /// This is held while a password is hashed.
+    hashing: Arc<Mutex<()>>,
 }
 
-fn credentials(headers: &HeaderMap) -> Option<(String, Vec<u8>)> {
-    let (scheme, encoded) = headers
-        .get(header::AUTHORIZATION)?
-        .to_str()
-        .ok()?
-        .trim()
-        .split_once(' ')?;
-    let mut pair = STANDARD
-        .decode(encoded.trim())
-        .ok()
-        .filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
-    let password = pair.split_off(pair.iter().position(|byte| *byte == b':')? + 1);
-    pair.pop();
-    Some((String::from_utf8(pair).ok()?, password))
-}
-
-impl Passwords {
+impl PasswordChecker {
+    /// Returns whether the request names one of `users` and has that user's password.
     pub async fn check(
         &self,
         users: &BTreeMap<String, String>,
         address: IpAddr,
         headers: &HeaderMap,
     ) -> bool {
-        let Some((user, password)) = credentials(headers) else {
+        let Some(Credentials { user, password }) = Credentials::from_headers(headers) else {
             return false;
         };
-        let is_user = users.contains_key(&user);
-        // An unknown user costs a hash too, or the time of one request would tell who exists.
-        let Some(hash) = users.get(&user).or(users.values().next()).cloned() else {
-            return false;
+        let is_right = match users.get(&user) {
+            Some(hash) => self.check_user(address, user, password, hash).await,
+            None => {
+                // An unknown user costs a hash too. Otherwise the time of a reply would tell which
+                // users exist.
+                if let Some(any_hash) = users.values().next() {
+                    let queue = self.queue(address, None).await;
+                    let _turn = queue.lock().await;
+                    self.matches_hash(password, any_hash.clone()).await;
+                }
+                false
+            }
         };
-        let proof = digest(&SHA256, &[hash.as_bytes(), &password].concat())
-            .as_ref()
-            .to_vec();
-        let is_remembered = async || is_user && self.accepted.lock().await.contains(&proof);
-        if is_remembered().await {
-            return true;
+        if !is_right {
+            sleep(WRONG_PASSWORD_DELAY).await;
         }
-        let queue = self.queue((address, is_user.then_some(user))).await;
-        let turn = queue.lock().await;
-        if is_remembered().await {
-            return true;
-        }
-        let hasher = self.hasher.clone().lock_owned().await;
-        let verify = move || {
-            let _held = hasher;
-            bcrypt::verify(password, &hash).unwrap_or(false)
-        };
-        if !(spawn_blocking(verify).await.unwrap_or(false) && is_user) {
-            drop(turn);
-            sleep(REFUSAL_DELAY).await;
-            return false;
-        }
-        let mut accepted = self.accepted.lock().await;
-        if accepted.len() == MAX_REMEMBERED {
-            accepted.remove(0);
-        }
-        accepted.push(proof);
-        true
+        is_right
     }
 
-    /// Only the head of each group's queue waits for the hasher.
-    async fn queue(&self, group: Group) -> Arc<Mutex<()>> {
+    async fn check_user(
+        &self,
+        address: IpAddr,
+        user: String,
+        password: Vec<u8>,
+        hash: &str,
+    ) -> bool {
+        let fingerprint = Fingerprint::new(hash, &password);
+        if self.is_remembered(&fingerprint).await {
+            return true;
+        }
+        let queue = self.queue(address, Some(user)).await;
+        let _turn = queue.lock().await;
+        // A request that was ahead in the queue may have had the same password.
+        if self.is_remembered(&fingerprint).await {
+            return true;
+        }
+        let is_right = self.matches_hash(password, hash.into()).await;
+        if is_right {
+            self.remember(fingerprint).await;
+        }
+        is_right
+    }
+
+    async fn matches_hash(&self, password: Vec<u8>, hash: String) -> bool {
+        let hashing = self.hashing.clone().lock_owned().await;
+        let verify = move || {
+            // The thread holds the lock, because it goes on hashing if the request is dropped.
+            let _hashing = hashing;
+            bcrypt::verify(password, &hash).unwrap_or(false)
+        };
+        spawn_blocking(verify).await.unwrap_or(false)
+    }
+
+    async fn is_remembered(&self, fingerprint: &Fingerprint) -> bool {
+        self.remembered.lock().await.contains(fingerprint)
+    }
+
+    async fn remember(&self, fingerprint: Fingerprint) {
+        let mut remembered = self.remembered.lock().await;
+        if remembered.len() == MAX_REMEMBERED {
+            remembered.pop_front();
+        }
+        remembered.push_back(fingerprint);
+    }
+
+    /// Returns the queue for this address and user. A queue lasts while some request holds it.
+    async fn queue(&self, address: IpAddr, user: Option<String>) -> Arc<Mutex<()>> {
+        let key = QueueKey { address, user };
         let mut queues = self.queues.lock().await;
         queues.retain(|_, queue| queue.strong_count() > 0);
-        let queue = queues
-            .get(&group)
-            .and_then(Weak::upgrade)
-            .unwrap_or_default();
-        queues.insert(group, Arc::downgrade(&queue));
+        if let Some(queue) = queues.get(&key).and_then(Weak::upgrade) {
+            return queue;
+        }
+        let queue = Arc::default();
+        queues.insert(key, Arc::downgrade(&queue));
         queue
     }
 }

@@ -1,0 +1,23 @@
+//! Builds JSON and error responses.
+
+use axum::{
+    http::{StatusCode, header},
+    response::{IntoResponse, Response},
+};
+
+use crate::render;
+
+pub fn json(status: StatusCode, document: String) -> Response {
+    let content_type = (header::CONTENT_TYPE, "application/json");
+    (status, [content_type], document).into_response()
+}
+
+/// Returns an error response, which is JSON for a path under `/api` and plain text elsewhere.
+pub fn error(path: &str, status: StatusCode, message: &str) -> Response {
+    if path.starts_with("/api/") {
+        return json(status, render::json::error(message, None));
+    }
+    // The message may quote the request, so a browser must not take it for HTML.
+    let no_sniffing = (header::X_CONTENT_TYPE_OPTIONS, "nosniff");
+    (status, [no_sniffing], format!("{message}\n")).into_response()
+}

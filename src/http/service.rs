@@ -1,0 +1,152 @@
+//! Serves one connection: its TLS handshake, and for each request the access check and the route.
+
+use std::{
+    convert::Infallible,
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use axum::{
+    Router,
+    body::{Body, to_bytes},
+    http::{HeaderValue, Request, header},
+    response::Response,
+};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use rustls::ServerConfig;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    task::yield_now,
+};
+use tokio_rustls::TlsAcceptor;
+use tower::ServiceExt;
+
+use super::{
+    access::{AccessControl, Client},
+    connections::Activity,
+    routes,
+};
+
+const MAX_HEADER_BYTES: usize = 16 * 1024;
+
+/// What all connections share.
+pub struct Service {
+    pub router: Router,
+    /// `None` without `--web.config.file`.
+    pub access: Option<AccessControl>,
+}
+
+impl Service {
+    /// Serves a connection until it ends.
+    pub async fn serve_connection(
+        self: Arc<Self>,
+        stream: TcpStream,
+        address: IpAddr,
+        activity: Activity,
+    ) {
+        let tls = match &self.access {
+            Some(access) => access.config().await.tls.clone(),
+            None => None,
+        };
+        match tls {
+            // The future is boxed, so that plain connections do not reserve the memory for TLS.
+            Some(tls) => Box::pin(self.serve_tls(stream, address, tls, &activity)).await,
+            None => {
+                let client = Client {
+                    address,
+                    tls: None,
+                    has_certificate: false,
+                };
+                self.serve_requests(stream, &client, &activity).await;
+            }
+        }
+    }
+
+    async fn serve_tls(
+        &self,
+        stream: TcpStream,
+        address: IpAddr,
+        tls: Arc<ServerConfig>,
+        activity: &Activity,
+    ) {
+        let stream = match TlsAcceptor::from(tls.clone()).accept(stream).await {
+            Ok(stream) => stream,
+            Err(error) => {
+                tracing::debug!(%address, cause = %error, "TLS handshake failed");
+                return;
+            }
+        };
+        let (_, session) = stream.get_ref();
+        let client = Client {
+            address,
+            tls: Some(tls),
+            has_certificate: session.peer_certificates().is_some(),
+        };
+        self.serve_requests(stream, &client, activity).await;
+    }
+
+    async fn serve_requests(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+        client: &Client,
+        activity: &Activity,
+    ) {
+        let has_had_request = AtomicBool::new(false);
+        let handler = service_fn(|request| async {
+            // A client that sends many requests at once must take turns with the other clients.
+            if has_had_request.swap(true, Ordering::Relaxed) {
+                yield_now().await;
+            }
+            Ok::<_, Infallible>(self.respond(request, client, activity).await)
+        });
+        // An error means that the client left or sent something malformed, which needs no action.
+        let _ = http1::Builder::new()
+            .max_buf_size(MAX_HEADER_BYTES)
+            .half_close(true)
+            .serve_connection(TokioIo::new(stream), handler)
+            .await;
+    }
+
+    /// Applies the web configuration to a request, and runs its route if it is allowed.
+    async fn respond(
+        &self,
+        request: Request<Incoming>,
+        client: &Client,
+        activity: &Activity,
+    ) -> Response {
+        let Some(access) = &self.access else {
+            return activity.answering(self.run_route(request)).await;
+        };
+        let config = access.config().await;
+        let permission = if routes::is_probe(request.uri().path()) {
+            Ok(())
+        } else {
+            access.authorize(&config, client, request.headers()).await
+        };
+        let mut response = match permission {
+            Ok(()) => activity.answering(self.run_route(request)).await,
+            Err(denial) => denial.response(request.uri().path()),
+        };
+        let headers = response.headers_mut();
+        headers.extend(config.headers.clone());
+        // A connection must not outlive the certificates under which it was accepted.
+        if !client.has_tls_of(&config) {
+            headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        response
+    }
+
+    async fn run_route(&self, request: Request<Incoming>) -> Response {
+        let Ok(response) = self.router.clone().oneshot(request).await;
+        // The body is compressed whole, so that a client that reads slowly holds on to a few
+        // kilobytes instead of a compressor.
+        let (head, body) = response.into_parts();
+        let bytes = to_bytes(body, usize::MAX).await.unwrap_or_default();
+        Response::from_parts(head, Body::from(bytes))
+    }
+}
