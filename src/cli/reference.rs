@@ -1,6 +1,6 @@
-//! Completions, the man page and the flag reference, from the definition in `args`.
+//! Generates the completions, the man page and the flag reference from the definition in `args`.
 
-use std::fmt::Write;
+use std::io;
 
 use clap::{Arg, Command, CommandFactory};
 use clap_complete::Shell;
@@ -8,133 +8,150 @@ use clap_mangen::{
     Man,
     roff::{Roff, roman},
 };
+use itertools::Itertools;
 
 use super::args::{COMMON, Cli};
 
+/// A part of the man page and of the flag reference.
+struct Section {
+    title: String,
+    summary: String,
+    flags: Vec<Arg>,
+}
+
+/// Returns the completion script for `shell`.
 pub fn completions(shell: Shell) -> String {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "topo-exporter", &mut script);
-    // clap_complete spells a hyphenated name in two ways for bash, and then completes nothing after a subcommand.
+    // For bash, clap_complete spells a name with a hyphen in two ways. Unless they are made the
+    // same, nothing is completed after a subcommand.
     String::from_utf8_lossy(&script).replace("topo__subcmd__exporter", "topo__exporter")
 }
 
-/// A title, a sentence and flags: for each subcommand its own, and then those that all share.
-fn sections() -> Vec<(String, String, Vec<Arg>)> {
-    let cli = Cli::command();
-    let flags = |command: &Command, common: bool| {
-        command
-            .get_arguments()
-            .filter(|arg| (arg.get_help_heading() == Some(COMMON)) == common)
-            .cloned()
-            .collect()
-    };
-    let about = |command: &Command| format!("{}.", command.get_about().unwrap_or_default());
-    let own = cli.get_subcommands().map(|command| {
-        (
-            command.get_name().into(),
-            about(command),
-            flags(command, false),
-        )
+/// Returns a section for each subcommand with its own flags, and then one for the shared flags.
+fn sections(cli: &Command) -> Vec<Section> {
+    let is_shared = |flag: &Arg| flag.get_help_heading() == Some(COMMON);
+    let mut sections = Vec::new();
+    for subcommand in cli.get_subcommands() {
+        let own_flags = subcommand.get_arguments().filter(|flag| !is_shared(flag));
+        sections.push(Section {
+            title: subcommand.get_name().into(),
+            summary: format!("{}.", subcommand.get_about().unwrap_or_default()),
+            flags: own_flags.cloned().collect(),
+        });
+    }
+    let shared_flags = cli.get_arguments().filter(|flag| is_shared(flag));
+    sections.push(Section {
+        title: COMMON.into(),
+        summary: "These follow the name of any subcommand that reads the machine.".into(),
+        flags: shared_flags.cloned().collect(),
     });
-    let shared = "These follow the name of any subcommand that reads the machine.";
-    own.chain([(COMMON.into(), shared.into(), flags(&cli, true))])
-        .collect()
+    sections
 }
 
-pub fn man_page() -> std::io::Result<String> {
-    let mut page = Vec::new();
+/// Returns the man page as roff.
+pub fn man_page() -> io::Result<String> {
     let cli = Cli::command();
+    let mut page = Vec::new();
     let man = Man::new(cli.clone());
     man.render_title(&mut page)?;
     man.render_name_section(&mut page)?;
-    let mut lead = Roff::new();
-    lead.control("SH", ["SYNOPSIS"])
-        .text([roman("topo-exporter [SUBCOMMAND] [FLAGS]")]);
-    lead.control("SH", ["DESCRIPTION"])
-        .text([roman(cli.get_after_help().unwrap_or_default().to_string())])
+    let description = cli.get_after_help().unwrap_or_default().to_string();
+    Roff::new()
+        .control("SH", ["SYNOPSIS"])
+        .text([roman("topo-exporter [SUBCOMMAND] [FLAGS]")])
+        .control("SH", ["DESCRIPTION"])
+        .text([roman(description)])
         .to_writer(&mut page)?;
-    for (title, about, flags) in sections() {
+    for section in sections(&cli) {
         Roff::new()
-            .control("SH", [title.to_uppercase().as_str()])
-            .text([roman(about)])
+            .control("SH", [section.title.to_uppercase().as_str()])
+            .text([roman(section.summary)])
             .to_writer(&mut page)?;
-        let flags = flags
-            .into_iter()
-            .map(|arg| arg.help_heading(None).hide_env_values(true));
-        let mut options = Vec::new();
-        Man::new(Command::new("").disable_help_flag(true).args(flags))
-            .render_options_section(&mut options)?;
-        // The flags go under our heading, not under one of their own.
-        page.extend(
-            options
-                .split_inclusive(|byte| *byte == b'\n')
-                .filter(|line| !line.starts_with(b".SH"))
-                .flatten(),
-        );
+        write_man_flags(section.flags, &mut page)?;
     }
     Ok(String::from_utf8_lossy(&page).into())
 }
 
-/// The text of `docs/flags.md`.
-pub fn flags() -> String {
-    let mut page = String::from(
-        "# Subcommands and flags\n\n<!-- Generated from src/cli/args.rs by `make docs`. -->\n\n",
-    );
-    let _ = writeln!(
-        page,
-        "{}\nA flag overrides its variable.",
-        Cli::command().get_after_help().unwrap_or_default()
-    );
-    for (title, about, flags) in sections() {
-        let _ = write!(page, "\n## {title}\n\n{about}\n");
-        if !flags.is_empty() {
-            page.push_str("\n| Flag | Variable | Default | Meaning |\n|---|---|---|---|\n");
+fn write_man_flags(flags: Vec<Arg>, page: &mut Vec<u8>) -> io::Result<()> {
+    // clap_mangen renders only whole commands, so the flags are put into one without a name.
+    let mut command = Command::new("").disable_help_flag(true);
+    for flag in flags {
+        command = command.arg(flag.help_heading(None).hide_env_values(true));
+    }
+    let mut options = Vec::new();
+    Man::new(command).render_options_section(&mut options)?;
+    for line in options.split_inclusive(|byte| *byte == b'\n') {
+        // The section has its heading already, so the one that clap_mangen adds is left out.
+        if !line.starts_with(b".SH") {
+            page.extend(line);
         }
-        flags.iter().for_each(|arg| page.push_str(&row(arg)));
+    }
+    Ok(())
+}
+
+/// Returns the text of `docs/flags.md`.
+pub fn flags() -> String {
+    let cli = Cli::command();
+    let description = cli.get_after_help().unwrap_or_default();
+    let mut page = format!(
+        "# Subcommands and flags\n\n\
+         <!-- Generated from src/cli/args.rs by `make docs`. -->\n\n\
+         {description}\n\
+         A flag overrides its variable.\n"
+    );
+    for section in sections(&cli) {
+        page += &format!("\n## {}\n\n{}\n", section.title, section.summary);
+        if !section.flags.is_empty() {
+            page += "\n| Flag | Variable | Default | Meaning |\n|---|---|---|---|\n";
+        }
+        for flag in &section.flags {
+            page += &table_row(flag);
+        }
     }
     page
 }
 
-fn row(arg: &Arg) -> String {
-    let code = |text: &str| {
-        if text.is_empty() {
-            String::new()
-        } else {
-            format!("`{text}`")
-        }
+fn table_row(flag: &Arg) -> String {
+    let usage = code_span(&usage(flag));
+    let variable = code_span(&flag.get_env().unwrap_or_default().to_string_lossy());
+    let default = match flag.get_default_values().first() {
+        Some(value) => code_span(&value.to_string_lossy()),
+        None => String::new(),
     };
-    let value = arg
-        .get_value_names()
-        .and_then(|names| names.first())
-        .map(ToString::to_string)
-        .unwrap_or_default();
-    let takes_value = arg.get_action().takes_values();
-    let name = match arg.get_long() {
-        Some(long) if takes_value => format!("--{long}={value}"),
+    let meaning = meaning(flag);
+    format!("| {usage} | {variable} | {default} | {meaning} |\n")
+}
+
+/// Returns `--flag=VALUE` or `--flag`, or `VALUE` for a positional argument.
+fn usage(flag: &Arg) -> String {
+    let value_name = match flag.get_value_names() {
+        Some([name, ..]) => name.as_str(),
+        _ => "",
+    };
+    match flag.get_long() {
+        Some(long) if flag.get_action().takes_values() => format!("--{long}={value_name}"),
         Some(long) => format!("--{long}"),
-        None => value,
-    };
-    let choices: Vec<String> = arg
-        .get_possible_values()
-        .iter()
-        .filter(|_| takes_value)
-        .map(|value| code(value.get_name()))
-        .collect();
-    let choices = if choices.is_empty() {
+        None => value_name.into(),
+    }
+}
+
+/// Returns the flag's help, followed by its values if it has a fixed set of them.
+fn meaning(flag: &Arg) -> String {
+    let help = flag.get_help().unwrap_or_default();
+    let values = flag.get_possible_values();
+    if values.is_empty() || !flag.get_action().takes_values() {
+        return help.to_string();
+    }
+    let mut names = values.iter().map(|value| code_span(value.get_name()));
+    format!("{help}. Values: {}", names.join(", "))
+}
+
+/// Returns `text` as Markdown code. Empty text stays empty.
+fn code_span(text: &str) -> String {
+    if text.is_empty() {
         String::new()
     } else {
-        format!(". Values: {}", choices.join(", "))
-    };
-    let variable = code(&arg.get_env().unwrap_or_default().to_string_lossy());
-    let default = code(
-        &arg.get_default_values()
-            .first()
-            .map(|value| value.to_string_lossy())
-            .unwrap_or_default(),
-    );
-    format!(
-        "| {} | {variable} | {default} | {}{choices} |\n",
-        code(&name),
-        arg.get_help().unwrap_or_default()
-    )
+        format!("`{text}`")
+    }
 }

@@ -9,9 +9,13 @@ use clap::{
 
 use crate::{model::ParseError, sampler::AccessibleTo};
 
+const MAX_DURATION: Duration = Duration::from_secs(366 * 24 * 3600);
+
+/// clap's parser for an enum, made to ignore letter case and surrounding spaces.
 #[derive(Clone)]
 pub struct Choice<T: ValueEnum + Send + Sync + 'static>(EnumValueParser<T>);
 
+/// Returns the parser for a flag whose values are the variants of `T`.
 pub fn choice<T: ValueEnum + Send + Sync + 'static>() -> Choice<T> {
     Choice(EnumValueParser::new())
 }
@@ -25,11 +29,8 @@ impl<T: ValueEnum + Send + Sync + 'static> TypedValueParser for Choice<T> {
         arg: Option<&Arg>,
         value: &OsStr,
     ) -> Result<T, clap::Error> {
-        self.0.parse_ref(
-            command,
-            arg,
-            value.to_string_lossy().trim().to_ascii_lowercase().as_ref(),
-        )
+        let normalized = value.to_string_lossy().trim().to_ascii_lowercase();
+        self.0.parse_ref(command, arg, OsStr::new(&normalized))
     }
 
     fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
@@ -43,38 +44,40 @@ pub fn count(text: &str) -> Result<u32, ParseError> {
         .map_err(|_| ParseError::new(text, "a whole number from 0 up"))
 }
 
+/// Parses a process id, which is positive and fits the kernel's signed `pid_t`.
 pub fn pid(text: &str) -> Result<u32, ParseError> {
-    count(text)
-        .ok()
-        .filter(|pid| (1..=i32::MAX as u32).contains(pid))
-        .ok_or_else(|| ParseError::new(text, "a process id"))
+    match text.trim().parse::<libc::pid_t>() {
+        Ok(pid) if pid > 0 => Ok(pid.unsigned_abs()),
+        _ => Err(ParseError::new(text, "a process id")),
+    }
 }
 
+/// Parses a duration. It is limited to a year, so that adding it to a time cannot overflow.
 pub fn duration(text: &str) -> Result<Duration, ParseError> {
-    const YEAR: Duration = Duration::from_secs(366 * 24 * 3600);
-    let parsed = humantime::parse_duration(&text.trim().to_ascii_lowercase())
-        .ok()
-        .filter(|duration| *duration <= YEAR);
-    parsed.ok_or_else(|| {
-        ParseError::new(
+    match humantime::parse_duration(&text.trim().to_ascii_lowercase()) {
+        Ok(duration) if duration <= MAX_DURATION => Ok(duration),
+        _ => Err(ParseError::new(
             text,
             "a duration of at most a year with a unit, such as 200ms, 30s or 15m",
-        )
-    })
+        )),
+    }
 }
 
 pub fn positive_duration(text: &str) -> Result<Duration, ParseError> {
-    Some(duration(text)?)
-        .filter(|duration| !duration.is_zero())
-        .ok_or_else(|| ParseError::new(text, "above zero"))
+    let duration = duration(text)?;
+    if duration.is_zero() {
+        return Err(ParseError::new(text, "above zero"));
+    }
+    Ok(duration)
 }
 
 pub fn accessible_to(text: &str) -> Result<AccessibleTo, ParseError> {
     match text.trim().to_ascii_lowercase().as_str() {
         "self" => Ok(AccessibleTo::Itself),
         "host" => Ok(AccessibleTo::Host),
-        other => pid(other)
-            .map(AccessibleTo::Process)
-            .map_err(|_| ParseError::new(text, "self, host or a process id")),
+        other => match pid(other) {
+            Ok(pid) => Ok(AccessibleTo::Process(pid)),
+            Err(_) => Err(ParseError::new(text, "self, host or a process id")),
+        },
     }
 }
