@@ -1,27 +1,84 @@
-//! The log, which goes to standard error.
+//! Sets up the log, which goes to standard error.
 
-use std::io;
+mod queue;
 
+use std::{
+    backtrace::{Backtrace, BacktraceStatus},
+    io, panic,
+    sync::Arc,
+};
+
+use anyhow::Context;
 use tracing::Level;
-use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+use tracing_subscriber::{
+    filter::Targets,
+    fmt::{self, MakeWriter},
+    prelude::*,
+};
 
+use self::queue::LineQueue;
 use super::args::{Common, Format, LogLevel};
 
-pub fn start(flags: &Common, serving: bool) {
+/// Starts a log that writes each line before it returns. This suits a subcommand, whose messages
+/// must stay in order with its output.
+pub fn start(flags: &Common, with_time: bool) {
+    install(flags, io::stderr, with_time);
+}
+
+/// The log of the service, which drops lines instead of waiting for standard error.
+///
+/// Dropping it gives the queued lines a short time to be written.
+pub struct BackgroundLog(Arc<LineQueue>);
+
+impl BackgroundLog {
+    /// Starts the log, and the thread that writes it.
+    pub fn start(flags: &Common) -> anyhow::Result<Self> {
+        let queue = LineQueue::start().context("cannot start a thread for the log")?;
+        install(flags, queue.clone(), true);
+        // The default hook writes to standard error directly, so it could block.
+        let panic_queue = queue.clone();
+        panic::set_hook(Box::new(move |panic| {
+            let mut report = format!("{panic}\n");
+            let backtrace = Backtrace::capture();
+            if backtrace.status() == BacktraceStatus::Captured {
+                report += &backtrace.to_string();
+            }
+            panic_queue.push(report.as_bytes());
+        }));
+        Ok(Self(queue))
+    }
+
+    /// Queues a line as it is, whatever the level and the format of the log.
+    pub fn note(&self, line: &str) {
+        self.0.push(line.as_bytes());
+    }
+}
+
+impl Drop for BackgroundLog {
+    fn drop(&mut self) {
+        self.0.wait_until_written();
+    }
+}
+
+fn install<W>(flags: &Common, writer: W, with_time: bool)
+where
+    W: for<'a> MakeWriter<'a> + Send + Sync + 'static,
+{
     let level = match flags.log_level {
         LogLevel::Debug => Level::DEBUG,
         LogLevel::Info => Level::INFO,
         LogLevel::Warn => Level::WARN,
         LogLevel::Error => Level::ERROR,
     };
+    // An internal error would be reported with `eprintln!`, which panics on a broken pipe.
     let layer = fmt::layer()
-        .with_writer(io::stderr)
+        .with_writer(writer)
         .with_target(false)
         .log_internal_errors(false);
-    let layer = match (flags.log_format, serving) {
-        (Format::Json, _) => layer.json().flatten_event(true).boxed(),
-        (Format::Text, true) => layer.boxed(),
-        (Format::Text, false) => layer.without_time().boxed(),
+    let layer = match flags.log_format {
+        Format::Json => layer.json().flatten_event(true).boxed(),
+        Format::Text if with_time => layer.boxed(),
+        Format::Text => layer.without_time().boxed(),
     };
     tracing_subscriber::registry()
         .with(layer)

@@ -8,16 +8,32 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use super::{args::Serve, log, runtime::with_sampler, setup};
+use super::{args::Serve, log::BackgroundLog, output::EXIT_ERROR, runtime::with_sampler, setup};
 use crate::{
     http::{self, AccessControl, ListenAddress},
     read::process::host_name,
+    render::plain,
+    sampler::Settings,
 };
 
 pub fn serve(flags: Serve) -> anyhow::Result<ExitCode> {
+    // The settings come first, because they must be made while the process has only one thread.
+    let settings = setup::settings(&flags.common, true);
+    let log = BackgroundLog::start(&flags.common)?;
+    match settings.and_then(|settings| serve_until_stopped(&flags, settings)) {
+        Ok(()) => Ok(ExitCode::SUCCESS),
+        // The error goes through the log's queue. Written directly to a full pipe, it would keep
+        // the process from exiting.
+        Err(error) => {
+            let message = plain(&format!("{error:#}"));
+            log.note(&format!("topo-exporter: {message}\n"));
+            Ok(ExitCode::from(EXIT_ERROR))
+        }
+    }
+}
+
+fn serve_until_stopped(flags: &Serve, settings: Settings) -> anyhow::Result<()> {
     let host = machine_name(flags.common.xml.as_deref())?;
-    let settings = setup::settings(&flags.common, true)?;
-    log::start(&flags.common, true);
     let access = match &flags.web_config {
         Some(path) => Some(AccessControl::load(path)?),
         None => None,
@@ -34,7 +50,7 @@ pub fn serve(flags: Serve) -> anyhow::Result<ExitCode> {
             _ = interrupt.recv() => {}
         }
         tracing::info!("stopping");
-        Ok(ExitCode::SUCCESS)
+        Ok(())
     })
 }
 

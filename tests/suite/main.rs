@@ -12,6 +12,7 @@ mod host;
 mod kubelet;
 mod links;
 mod load;
+mod logging;
 mod owners;
 mod parsers;
 mod rules;

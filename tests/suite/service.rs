@@ -202,6 +202,9 @@ fn no_subcommand_serves_at_every_address() {
         &mut machine.command("--web.listen-address=127.0.0.1:0 --web.listen-address=127.0.0.2:0"),
     );
     assert_eq!(server.get("/-/ready").status, 200);
+    eventually("both addresses", || {
+        server.log().matches("address=").count() == 2
+    });
     let log = server.log();
     let second = log
         .split("address=")
@@ -248,7 +251,13 @@ fn the_log_has_changes_and_not_every_failure() {
     let machine = Machine::new(2);
     machine.gpu(1, "fault.*=error:15");
     let server = machine.serve("");
-    (0..5).for_each(|_| drop(server.scrape()));
+    server.until(["available", "faulty lost"]);
+    for _ in 0..5 {
+        assert_eq!(server.scrape().verdict(1), "faulty lost");
+    }
+    // The log is written in the background, so it is complete only after the last line.
+    signal(server.pid(), Signal::SIGTERM);
+    eventually("the last line", || server.log().contains("stopping"));
     assert_eq!(
         server.log().matches("faulty (lost)").count(),
         1,
