@@ -1,12 +1,16 @@
 //! TLS, client certificates and passwords.
 
 use std::{
+    fs::{self, File},
     io,
+    os::fd::AsRawFd,
+    path::Path,
     sync::Arc,
     sync::atomic::{AtomicBool, AtomicUsize, Ordering},
 };
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use nix::{sys::stat::Mode, unistd::mkfifo};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use rustls::{
     ClientConfig, ClientConnection, RootCertStore, StreamOwned, pki_types::PrivateKeyDer,
@@ -274,4 +278,105 @@ fn wrong_passwords_cannot_starve_a_scraper() {
         overtaken < 30,
         "the scrapers waited behind {overtaken} wrong passwords"
     );
+}
+
+fn replace_with_fifo(path: &Path) {
+    let fifo = path.with_extension("fifo");
+    mkfifo(&fifo, Mode::S_IRWXU).unwrap();
+    fs::rename(fifo, path).unwrap();
+}
+
+/// Takes a write lease on a file. Until the result is dropped, or for 45 s, every `open` of that
+/// file blocks, as it would on a mount that hangs.
+fn block_opening(path: &Path) -> File {
+    const F_SETSIG: libc::c_int = 10;
+    let file = File::open(path).unwrap();
+    // SAFETY: the descriptor is open, and both commands take an integer.
+    let fcntl =
+        |command, value: libc::c_int| unsafe { libc::fcntl(file.as_raw_fd(), command, value) };
+    // The kernel signals the holder when someone waits. Unlike SIGIO, SIGURG is ignored by default.
+    assert_eq!(fcntl(F_SETSIG, libc::SIGURG), 0);
+    eventually("the lease", || fcntl(libc::F_SETLEASE, libc::F_WRLCK) == 0);
+    file
+}
+
+fn reload_threads(server: &Server) -> usize {
+    let threads = fs::read_dir(format!("/proc/{}/task", server.pid())).unwrap();
+    threads
+        .filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("comm")).ok())
+        .filter(|name| name.trim() == "topo-web-config")
+        .count()
+}
+
+#[test]
+fn a_fifo_in_place_of_any_file_leaves_the_last_good_configuration() {
+    let machine = Machine::new(0);
+    let mut authority = Authority::new();
+    authority.install(&machine);
+    let config = format!("{TLS}{MUTUAL}");
+    let server = machine.serve(&flag(&machine, &config));
+    for name in ["web.yml", "server.crt", "server.key", "ca.crt"] {
+        replace_with_fifo(&machine.path(&format!("root/{name}")));
+        let status = |path, client| authority.get(&server, path, client).unwrap();
+        assert_eq!(status("/-/healthy", None), 200, "{name}");
+        assert_eq!(status("/metrics", Some(&authority)), 200, "{name}");
+        assert_eq!(status("/metrics", None), 403, "{name}");
+
+        machine.remove(name);
+        flag(&machine, &config);
+        authority = Authority::new();
+        authority.install(&machine);
+        let renewed = authority.get(&server, "/metrics", Some(&authority));
+        assert_eq!(renewed.unwrap(), 200, "{name}");
+    }
+    eventually("the cause", || server.log().contains("not a regular file"));
+}
+
+#[test]
+fn a_read_that_blocks_costs_one_thread_and_hides_no_later_change() {
+    let machine = Machine::new(0);
+    let server = machine.serve(&flag(&machine, &users("prom", "old", 4)));
+    let status = |pair| log_in(&server, "/metrics", pair).unwrap();
+    // Nothing has read this version when it blocks, so its read will look like a change.
+    flag(&machine, &users("prom", "stale", 4));
+    let lease = block_opening(&machine.path("root/web.yml"));
+    // This outlasts the pause after which the files are tried again.
+    for _ in 0..25 {
+        assert_eq!(server.get("/-/healthy").status, 200);
+        assert_eq!([status("prom:old"), status("prom:stale")], [200, 401]);
+    }
+    eventually("one blocked thread", || reload_threads(&server) == 1);
+    assert_eq!(server.log().matches("keeping the previous").count(), 1);
+
+    machine.remove("web.yml");
+    flag(&machine, &users("prom", "new", 4));
+    assert_eq!([status("prom:new"), status("prom:old")], [200, 401]);
+
+    // What the blocked read returns at last must not come into force, even if the file is broken.
+    flag(&machine, "basic_auth_users: [");
+    drop(lease);
+    eventually("the read's end", || reload_threads(&server) == 0);
+    assert_eq!([status("prom:new"), status("prom:stale")], [200, 401]);
+}
+
+#[test]
+fn a_file_that_blocks_stops_the_start() {
+    let machine = Machine::new(0);
+    let flag = flag(&machine, "");
+    replace_with_fifo(&machine.path("root/web.yml"));
+    Output::of(machine.program("timeout").args(["20", BINARY, &flag]))
+        .assert_refused(2, "web.yml: reading it");
+}
+
+#[test]
+fn the_configuration_may_come_from_a_pipe_at_the_start() {
+    let machine = Machine::new(0);
+    let server = Server::start(machine.program("bash").args([
+        "-c",
+        "exec \"$0\" --web.config.file=<(echo \"$1\")",
+        BINARY,
+        &users("prom", "right", 4),
+    ]));
+    assert_eq!(log_in(&server, "/metrics", "prom:right").unwrap(), 200);
+    assert_eq!(server.get("/metrics").status, 401);
 }
