@@ -1,127 +1,176 @@
-//! Keeps the number of connections, and the time that each may waste, within limits. At the limit a new connection
-//! pushes out the one that has waited longest, so stalled clients cannot keep a scraper out.
+//! Limits the number of connections.
+//!
+//! At the limit an older connection makes room for the new one, so that neither stalled clients nor
+//! clients that wait for a slow sample can keep out a probe or a scraper.
 
-use std::time::Duration;
+use std::{cmp::Reverse, time::Duration};
 
+use itertools::Itertools;
 use nix::sys::resource::{Resource, getrlimit};
 use tokio::{
-    sync::watch,
-    task::JoinHandle,
-    time::{Instant, sleep, timeout_at},
+    task::{JoinHandle, yield_now},
+    time::sleep,
 };
 
+use super::activity::{Activity, Phase, Requester};
+
+const MIN_CONNECTIONS: u64 = 2;
 const MAX_CONNECTIONS: u64 = 128;
-/// Left for reading the machine and starting a worker.
+/// These descriptors are left for reading the machine and starting a worker.
 const RESERVED_DESCRIPTORS: u64 = 32;
-/// For the handshake, the first request and its password.
-const FIRST_REQUEST: Duration = Duration::from_secs(10);
-/// For reading a reply and sending the next request; above the usual scrape intervals, so that they keep their connection.
-const NEXT_REQUEST: Duration = Duration::from_secs(90);
+/// How long a burst of new connections waits for samples to finish before requests are refused.
+/// A healthy machine is sampled well within it, and then nobody is refused.
+const MAX_BURST_DELAY: Duration = Duration::from_millis(200);
+const SAMPLE_POLL_INTERVAL: Duration = Duration::from_millis(5);
+const BUSY_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-#[derive(Clone, Copy)]
-enum Phase {
-    Waiting { since: Instant, allowed: Duration },
-    Answering,
+struct Connection {
+    task: JoinHandle<()>,
+    activity: Activity,
 }
 
-/// How a connection tells whose turn it is.
-#[derive(Clone)]
-pub struct Activity(watch::Sender<Phase>);
-
-impl Activity {
-    pub async fn answering<T>(&self, answer: impl Future<Output = T>) -> T {
-        self.0.send_replace(Phase::Answering);
-        let reply = answer.await;
-        self.0.send_replace(Phase::Waiting {
-            since: Instant::now(),
-            allowed: NEXT_REQUEST,
-        });
-        reply
-    }
+/// A request that waits for a sample.
+struct WaitingRequest {
+    requester: Requester,
+    activity: Activity,
 }
 
+/// The open connections.
 pub struct Connections {
-    open: Vec<(JoinHandle<()>, watch::Receiver<Phase>)>,
+    open: Vec<Connection>,
     limit: usize,
-    admitted: usize,
+    /// How long the current burst has waited for samples to finish.
+    burst_delay: Duration,
 }
 
 impl Connections {
     pub fn new() -> Self {
-        let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
+        let descriptors = match getrlimit(Resource::RLIMIT_NOFILE) {
+            Ok((soft_limit, _)) => soft_limit,
+            Err(_) => u64::MAX,
+        };
+        let limit = descriptors
+            .saturating_sub(RESERVED_DESCRIPTORS)
+            .clamp(MIN_CONNECTIONS, MAX_CONNECTIONS);
         Self {
             open: Vec::new(),
-            admitted: 0,
-            limit: descriptors
-                .saturating_sub(RESERVED_DESCRIPTORS)
-                .clamp(2, MAX_CONNECTIONS) as usize,
+            limit: limit as usize,
+            burst_delay: Duration::ZERO,
         }
     }
 
-    pub async fn admit<F: Future<Output = ()> + Send + 'static>(
-        &mut self,
-        serve: impl FnOnce(Activity) -> F,
-    ) {
-        loop {
-            self.open.retain(|(task, _)| !task.is_finished());
-            if self.open.len() < self.limit || self.close_longest_waiting() {
-                break;
+    /// Makes room for one more connection, and runs the future that `serve` returns as its task.
+    pub async fn add<F>(&mut self, serve: impl FnOnce(Activity) -> F)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        while self.is_full() {
+            // What has arrived is read first. A connection may end, or turn out not to be idle.
+            yield_now().await;
+            if self.is_full() {
+                self.try_to_make_room().await;
             }
-            // All are waiting for the sample, which has a deadline.
-            sleep(Duration::from_millis(5)).await;
         }
-        let (activity, phase) = watch::channel(Phase::Waiting {
-            since: Instant::now(),
-            allowed: FIRST_REQUEST,
-        });
-        let (served, overdue) = (Box::pin(serve(Activity(activity))), overdue(phase.clone()));
-        let task = tokio::spawn(async {
+        let activity = Activity::new();
+        let task_activity = activity.clone();
+        let served = Box::pin(serve(activity.clone()));
+        let task = tokio::spawn(async move {
+            // The runtime must poll the socket once before a request that is there can be read.
+            // Until then, the connection does not count as idle.
+            yield_now().await;
+            task_activity.set_idle();
             tokio::select! {
                 () = served => {}
-                () = overdue => {}
+                () = task_activity.timed_out() => {}
             }
         });
-        self.open.push((task, phase));
-        // A burst is taken in parts: large enough to drain it soon, and small enough for each newcomer to be heard.
-        self.admitted += 1;
-        if self.admitted.is_multiple_of(self.limit.div_ceil(8)) {
-            tokio::task::yield_now().await;
+        self.open.push(Connection { task, activity });
+    }
+
+    /// Notes that no more connections wait to be accepted, so that the next one begins a new burst.
+    pub fn end_burst(&mut self) {
+        self.burst_delay = Duration::ZERO;
+    }
+
+    /// Closes the connection that has gone longest without a reply, leaving aside those that wait
+    /// for a sample. Returns false if there is none, or if that one cannot be closed yet.
+    ///
+    /// It never falls back on a younger connection, whose request may be about to arrive.
+    pub async fn close_oldest(&mut self) -> bool {
+        self.forget_closed();
+        let statuses = self.open.iter().map(|open| open.activity.status());
+        let oldest = statuses
+            .enumerate()
+            .filter(|(_, status)| !matches!(status.phase, Phase::AwaitingSample(_)))
+            .min_by_key(|(_, status)| status.since);
+        let Some((position, status)) = oldest else {
+            return false;
+        };
+        if !status.can_be_closed() {
+            return false;
+        }
+        let task = self.open.swap_remove(position).task;
+        task.abort();
+        // The descriptor is free only once the task has been dropped.
+        let _ = task.await;
+        true
+    }
+
+    /// Ends one connection, or waits a moment if none should be ended yet.
+    async fn try_to_make_room(&mut self) {
+        let waiting = self.waiting_requests();
+        // Half of the connections are kept for clients whose request has not been read yet.
+        if waiting.len() <= self.limit / 2 {
+            if !self.close_oldest().await {
+                sleep(BUSY_POLL_INTERVAL).await;
+            }
+        } else if self.burst_delay < MAX_BURST_DELAY {
+            self.burst_delay += SAMPLE_POLL_INTERVAL;
+            sleep(SAMPLE_POLL_INTERVAL).await;
+        } else if let Some(request) = choose_request_to_refuse(waiting) {
+            request.activity.refuse();
         }
     }
 
-    /// Its descriptor is closed at the next yield.
-    pub fn close_longest_waiting(&mut self) -> bool {
-        let since = |phase: Phase| {
-            if let Phase::Waiting { since, .. } = phase {
-                Some(since)
-            } else {
-                None
+    fn is_full(&mut self) -> bool {
+        self.forget_closed();
+        self.open.len() >= self.limit
+    }
+
+    fn forget_closed(&mut self) {
+        self.open.retain(|open| !open.task.is_finished());
+    }
+
+    fn waiting_requests(&self) -> Vec<WaitingRequest> {
+        let mut waiting = Vec::new();
+        for Connection { activity, .. } in &self.open {
+            if let Phase::AwaitingSample(requester) = activity.status().phase {
+                waiting.push(WaitingRequest {
+                    requester,
+                    activity: activity.clone(),
+                });
             }
-        };
-        let waiting = self
-            .open
-            .iter()
-            .enumerate()
-            .filter_map(|(position, (_, phase))| Some((since(*phase.borrow())?, position)));
-        let Some((_, position)) = waiting.min() else {
-            return false;
-        };
-        self.open.swap_remove(position).0.abort();
-        true
+        }
+        waiting
     }
 }
 
-async fn overdue(mut phase: watch::Receiver<Phase>) {
-    loop {
-        let now = *phase.borrow_and_update();
-        let changed = match now {
-            Phase::Waiting { since, allowed } => {
-                timeout_at(since + allowed, phase.changed()).await.ok()
-            }
-            Phase::Answering => Some(phase.changed().await),
-        };
-        if !matches!(changed, Some(Ok(()))) {
-            return;
-        }
-    }
+/// Chooses among those who cause the load. It takes the scrapers or the other clients, whichever
+/// are more; of those the address with the most requests; and of those the oldest connection.
+fn choose_request_to_refuse(waiting: Vec<WaitingRequest>) -> Option<WaitingRequest> {
+    let (scrapers, others): (Vec<_>, Vec<_>) = waiting
+        .into_iter()
+        .partition(|request| request.requester.is_scraper);
+    let candidates = if scrapers.len() > others.len() {
+        scrapers
+    } else {
+        others
+    };
+    let count_by_address = candidates
+        .iter()
+        .counts_by(|request| request.requester.address);
+    candidates.into_iter().min_by_key(|request| {
+        let count = count_by_address[&request.requester.address];
+        (Reverse(count), request.activity.status().since)
+    })
 }

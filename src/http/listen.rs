@@ -12,8 +12,9 @@ use tokio::net::TcpListener;
 
 use crate::model::ParseError;
 
-/// How many connections the kernel queues until they are accepted.
-const BACKLOG: i32 = 1024;
+/// How many connections the kernel queues until they are accepted. Past it, a client waits a
+/// second before it tries again. `net.core.somaxconn` may set a lower limit.
+const BACKLOG: i32 = 4096;
 /// Without this limit, the kernel would buffer megabytes for a client that does not read.
 const SEND_BUFFER_BYTES: usize = 64 * 1024;
 

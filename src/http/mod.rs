@@ -1,6 +1,7 @@
 //! The HTTP service.
 
 mod access;
+mod activity;
 mod config;
 mod connections;
 mod files;

@@ -12,6 +12,17 @@ pub fn json(status: StatusCode, document: String) -> Response {
     (status, [content_type], document).into_response()
 }
 
+/// Returns the response to a request that has to give up its connection for another.
+pub fn overloaded(path: &str) -> Response {
+    let message = "too many requests are waiting for a sample";
+    let headers = [(header::RETRY_AFTER, "1"), (header::CONNECTION, "close")];
+    (
+        headers,
+        error(path, StatusCode::SERVICE_UNAVAILABLE, message),
+    )
+        .into_response()
+}
+
 /// Returns an error response, which is JSON for a path under `/api` and plain text elsewhere.
 pub fn error(path: &str, status: StatusCode, message: &str) -> Response {
     if path.starts_with("/api/") {

@@ -37,12 +37,19 @@ pub async fn serve(
     loop {
         // The listeners take turns, so that many clients at one cannot starve the others.
         listeners.rotate_left(1);
-        match poll_fn(|context| poll_accept(&listeners, context)).await {
+        let accepted = poll_fn(|context| {
+            let poll = poll_accept(&listeners, context);
+            if poll.is_pending() {
+                connections.end_burst();
+            }
+            poll
+        });
+        match accepted.await {
             Ok((stream, peer)) => {
                 is_failing = false;
                 let service = service.clone();
                 connections
-                    .admit(|activity| service.serve_connection(stream, peer.ip(), activity))
+                    .add(|activity| service.serve_connection(stream, peer.ip(), activity))
                     .await;
             }
             Err(error) => {
@@ -50,7 +57,7 @@ pub async fn serve(
                     tracing::warn!(cause = %error, "cannot accept connections");
                 }
                 is_failing = true;
-                connections.close_longest_waiting();
+                connections.close_oldest().await;
                 sleep(ACCEPT_ERROR_PAUSE).await;
             }
         }

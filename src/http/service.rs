@@ -2,6 +2,7 @@
 
 use std::{
     convert::Infallible,
+    io,
     net::IpAddr,
     sync::{
         Arc,
@@ -17,19 +18,19 @@ use axum::{
 };
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
-use rustls::ServerConfig;
+use rustls::{ServerConfig, server::Acceptor};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
     task::yield_now,
 };
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::{LazyConfigAcceptor, server::TlsStream};
 use tower::ServiceExt;
 
 use super::{
     access::{AccessControl, Client},
-    connections::Activity,
-    routes,
+    activity::{Activity, Requester},
+    parameters, replies, routes,
 };
 
 const MAX_HEADER_BYTES: usize = 16 * 1024;
@@ -50,7 +51,7 @@ impl Service {
         activity: Activity,
     ) {
         let tls = match &self.access {
-            Some(access) => access.config().await.tls.clone(),
+            Some(access) => activity.while_busy(access.config()).await.tls.clone(),
             None => None,
         };
         match tls {
@@ -74,7 +75,7 @@ impl Service {
         tls: Arc<ServerConfig>,
         activity: &Activity,
     ) {
-        let stream = match TlsAcceptor::from(tls.clone()).accept(stream).await {
+        let stream = match handshake(stream, tls.clone(), activity).await {
             Ok(stream) => stream,
             Err(error) => {
                 tracing::debug!(%address, cause = %error, "TLS handshake failed");
@@ -120,16 +121,16 @@ impl Service {
         activity: &Activity,
     ) -> Response {
         let Some(access) = &self.access else {
-            return activity.answering(self.run_route(request)).await;
+            return self.answer(request, client, activity).await;
         };
-        let config = access.config().await;
+        let config = activity.while_busy(access.config()).await;
         let permission = if routes::is_probe(request.uri().path()) {
             Ok(())
         } else {
             access.authorize(&config, client, request.headers()).await
         };
         let mut response = match permission {
-            Ok(()) => activity.answering(self.run_route(request)).await,
+            Ok(()) => self.answer(request, client, activity).await,
             Err(denial) => denial.response(request.uri().path()),
         };
         let headers = response.headers_mut();
@@ -141,6 +142,31 @@ impl Service {
         response
     }
 
+    /// Runs the route of an allowed request. Unless it is a probe, it may be refused to make room.
+    async fn answer(
+        &self,
+        request: Request<Incoming>,
+        client: &Client,
+        activity: &Activity,
+    ) -> Response {
+        let path = request.uri().path().to_owned();
+        let response = if routes::is_probe(&path) {
+            activity.while_busy(self.run_route(request)).await
+        } else {
+            let requester = Requester {
+                address: client.address,
+                is_scraper: parameters::time_for_sample(request.headers()).is_some(),
+            };
+            let route = self.run_route(request);
+            match activity.while_awaiting_sample(requester, route).await {
+                Some(response) => response,
+                None => replies::overloaded(&path),
+            }
+        };
+        activity.finish_request();
+        response
+    }
+
     async fn run_route(&self, request: Request<Incoming>) -> Response {
         let Ok(response) = self.router.clone().oneshot(request).await;
         // The body is compressed whole, so that a client that reads slowly holds on to a few
@@ -149,4 +175,15 @@ impl Service {
         let bytes = to_bytes(body, usize::MAX).await.unwrap_or_default();
         Response::from_parts(head, Body::from(bytes))
     }
+}
+
+async fn handshake(
+    stream: TcpStream,
+    tls: Arc<ServerConfig>,
+    activity: &Activity,
+) -> io::Result<TlsStream<TcpStream>> {
+    // Only a complete ClientHello earns protection, so that stalled clients can be closed at once.
+    let client_hello = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
+    activity.begin_handshake();
+    client_hello.into_stream(tls).await
 }

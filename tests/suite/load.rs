@@ -2,17 +2,27 @@
 
 use std::{
     io::{Read, Write},
-    net::TcpStream,
+    net::{SocketAddr, TcpStream},
     time::Duration,
 };
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::{
+    resource::{Resource, getrlimit, setrlimit},
+    signal::Signal,
+};
+use socket2::{Domain, Socket, Type};
 
 use crate::support::*;
 
-fn stall(server: &Server, connections: usize) -> Vec<TcpStream> {
+const SCRAPER: &str = "X-Prometheus-Scrape-Timeout-Seconds: 100\r\n";
+
+fn raise_descriptor_limit() {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+}
+
+fn stall(server: &Server, connections: usize) -> Vec<TcpStream> {
+    raise_descriptor_limit();
     let unfinished = format!("GET /metrics HTTP/1.1\r\nX: {}", "x".repeat(15_000));
     let open = |n: usize| {
         let mut stream = server.connect();
@@ -155,4 +165,104 @@ fn concurrent_requests_share_a_sample_and_nothing_polls() {
             .for_each(|_| drop(scope.spawn(|| assert_eq!(server.scrape().verdict(0), "available"))))
     });
     assert_eq!(machine.calls(0, "memory"), 1);
+}
+
+/// Starts a service with one card, and makes every sample wait until that card's fault is cleared.
+fn serve_with_hanging_card(machine: &Machine, descriptors: usize) -> Server {
+    raise_descriptor_limit();
+    let server = Server::start(machine.program("prlimit").args([
+        &format!("--nofile={descriptors}"),
+        BINARY,
+        "--sample.timeout=100s",
+        "--nvml.hang-after=100s",
+    ]));
+    server.until(["available"]);
+    machine.gpu(0, "fault.memory=hang");
+    server
+}
+
+fn send(mut stream: TcpStream, path: &str, headers: &str) -> TcpStream {
+    let text = format!("GET {path} HTTP/1.1\r\nConnection: close\r\n{headers}\r\n");
+    stream.write_all(text.as_bytes()).unwrap();
+    stream
+}
+
+/// Sends requests for all the routes that need a sample, each on its own connection.
+fn send_many(server: &Server, clients: usize, headers: &str) -> Vec<TcpStream> {
+    let paths = ["/metrics", "/", "/api/v1/snapshot", "/api/v1/pick?gpus=1"];
+    let paths = paths.iter().cycle().take(clients);
+    paths
+        .map(|path| send(server.connect(), path, headers))
+        .collect()
+}
+
+fn assert_scraped(scraper: TcpStream) {
+    let reply = std::io::read_to_string(scraper).unwrap();
+    let (head, body) = reply.split_once("\r\n\r\n").unwrap();
+    assert!(head.starts_with("HTTP/1.1 200"), "{reply}");
+    assert_eq!(Scrape::parse(body).verdict(0), "available");
+}
+
+#[test]
+fn clients_that_wait_for_a_sample_keep_out_neither_probes_nor_a_scraper() {
+    for (descriptors, connections) in [(1024, 128), (48, 16), (34, 2)] {
+        let machine = Machine::new(1);
+        let server = serve_with_hanging_card(&machine, descriptors);
+        let mut clients = send_many(&server, 400, "");
+        let scraper = send(server.connect(), "/metrics", SCRAPER);
+        clients.extend(send_many(&server, 400, ""));
+        assert_eq!(server.get("/-/healthy").status, 200);
+        assert_eq!(server.get("/-/ready").status, 200);
+        assert!(open_files(server.pid()).len() < connections + 32);
+
+        machine.gpu(0, "fault.memory=none");
+        assert_scraped(scraper);
+        let mut served = 0;
+        for client in clients {
+            let reply = std::io::read_to_string(client).unwrap();
+            if reply.starts_with("HTTP/1.1 200") {
+                served += 1;
+            } else {
+                assert!(reply.starts_with("HTTP/1.1 503"), "{reply}");
+                assert!(reply.contains("retry-after: 1"), "{reply}");
+            }
+        }
+        assert!(served < connections, "{served} clients were kept waiting");
+    }
+}
+
+#[test]
+fn many_scrapers_at_one_address_push_out_nobody_else() {
+    let machine = Machine::new(1);
+    let server = serve_with_hanging_card(&machine, 1024);
+    let elsewhere = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    let source = SocketAddr::from(([127, 0, 0, 2], 0));
+    elsewhere.bind(&source.into()).unwrap();
+    elsewhere.connect(&server.address.into()).unwrap();
+    let scraper = send(elsewhere.into(), "/metrics", SCRAPER);
+    let person = send(server.connect(), "/metrics", "");
+    let _others = send_many(&server, 400, SCRAPER);
+    let latest = send(server.connect(), "/metrics", SCRAPER);
+    assert_eq!(server.get("/-/healthy").status, 200);
+
+    machine.gpu(0, "fault.memory=none");
+    for client in [scraper, person, latest] {
+        assert_scraped(client);
+    }
+}
+
+#[test]
+fn a_burst_of_clients_is_served_whole_if_the_sample_is_ready() {
+    raise_descriptor_limit();
+    let machine = Machine::new(1);
+    let server = machine.serve("--sample.min-interval=1h");
+    server.until(["available"]);
+    // While the service is stopped the requests queue up, so that it meets them all at once.
+    signal(server.pid(), Signal::SIGSTOP);
+    let clients = send_many(&server, 400, "");
+    signal(server.pid(), Signal::SIGCONT);
+    for client in clients {
+        let reply = std::io::read_to_string(client).unwrap();
+        assert!(reply.starts_with("HTTP/1.1 200"), "{reply}");
+    }
 }

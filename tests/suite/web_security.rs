@@ -380,3 +380,34 @@ fn the_configuration_may_come_from_a_pipe_at_the_start() {
     assert_eq!(log_in(&server, "/metrics", "prom:right").unwrap(), 200);
     assert_eq!(server.get("/metrics").status, 401);
 }
+
+#[test]
+fn tls_clients_that_wait_for_a_sample_do_not_keep_out_a_probe() {
+    const CLIENTS: usize = 100;
+    let (machine, authority) = (Machine::new(1), Authority::new());
+    authority.install(&machine);
+    machine.gpu(0, "fault.memory=hang");
+    // This leaves room for 16 connections.
+    let server = Server::start(machine.program("prlimit").args([
+        "--nofile=48",
+        BINARY,
+        "--sample.timeout=100s",
+        "--nvml.hang-after=100s",
+        &flag(&machine, TLS),
+    ]));
+    let turned_away = AtomicUsize::new(0);
+    std::thread::scope(|scope| {
+        for _ in 0..CLIENTS {
+            scope.spawn(|| {
+                if authority.get(&server, "/metrics", None).ok() != Some(200) {
+                    turned_away.fetch_add(1, Ordering::Relaxed);
+                }
+            });
+        }
+        eventually("the refusals", || {
+            turned_away.load(Ordering::Relaxed) >= CLIENTS - 16
+        });
+        assert_eq!(authority.get(&server, "/-/healthy", None).unwrap(), 200);
+        machine.gpu(0, "fault.memory=none");
+    });
+}
