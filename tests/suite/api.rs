@@ -57,6 +57,7 @@ fn the_snapshot_is_the_golden_document_and_every_field_is_documented() {
         Vec::new(),
     );
     keys(&served, &mut fields);
+    assert!(fields.contains(&"uuid".into()), "nested fields were missed");
     fields.retain(|field| !manual.contains(&format!("`{field}`")));
     assert_eq!(fields, [""; 0]);
 }

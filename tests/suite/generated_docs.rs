@@ -14,6 +14,7 @@ fn the_metric_and_flag_references_are_current() {
 #[test]
 fn no_label_collides_with_those_that_prometheus_adds() {
     let page = metrics::reference();
+    assert!(page.contains("`uuid`"), "labels are spelled in another way");
     for label in [
         "node",
         "pod",

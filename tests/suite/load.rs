@@ -3,7 +3,7 @@
 use std::{
     io::{Read, Write},
     net::{SocketAddr, TcpStream},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use nix::sys::{
@@ -54,9 +54,11 @@ fn a_thousand_stalled_connections_neither_block_a_scrape_nor_pile_up() {
 fn a_client_that_trickles_its_header_is_cut_off() {
     let machine = Machine::new(0);
     let server = machine.serve("");
+    let began = Instant::now();
     let mut stream = server.connect();
     stream.write_all(b"GET /metrics HTTP/1.1\r\nX: ").unwrap();
     eventually("the connection's end", || stream.write_all(b"x").is_err());
+    assert!(began.elapsed() >= Duration::from_secs(10), "it ended early");
 }
 
 #[test]

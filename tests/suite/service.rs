@@ -168,6 +168,10 @@ fn a_bad_start_is_one_line_and_exit_2() {
 #[test]
 fn variables_work_as_people_type_them_and_flags_override_them() {
     let machine = Machine::new(4);
+    let from_variable = Output::of(machine.command("metrics").env("TOPO_GPU_EXPECTED", "7"));
+    let scrape = Scrape::parse(&from_variable.success());
+    assert_eq!(scrape.get("gpus_expected"), Some(7.0));
+
     let mut command = machine.command("metrics --gpu.expected=3");
     command
         .env("TOPO_GPU_EXPECTED", "7")
@@ -236,9 +240,13 @@ fn the_worker_ends_with_its_parent_even_inside_a_call() {
         machine.gpu(1, "fault.memory=forever");
         let mut server = machine.serve("--sample.timeout=500ms");
         server.until(["available", "unknown unreadable"]);
-        let maps = std::fs::read_to_string(format!("/proc/{}/maps", server.pid())).unwrap();
-        assert!(!maps.contains("libnvidia-ml"), "the parent loaded NVML");
+        let has_nvml = |pid: u32| {
+            let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+            maps.contains("libnvidia-ml")
+        };
         let worker = server.workers()[0];
+        assert!(has_nvml(worker) && is_running(worker));
+        assert!(!has_nvml(server.pid()), "the parent loaded NVML");
         signal(server.pid(), stop);
         assert_eq!(server.process.0.wait().unwrap().code(), code);
         assert!(code.is_none() || !is_running(worker));

@@ -116,11 +116,8 @@ fn every_route_but_the_probes_needs_the_password() {
     );
     let server = machine.serve(&flag(&machine, &saved.replace('\n', "\r\n")));
     for path in GUARDED {
-        assert_eq!(
-            log_in(&server, path, "prom:a:b").unwrap() == 200,
-            !path.contains(".."),
-            "{path}"
-        );
+        let wanted = if path.contains("..") { 404 } else { 200 };
+        assert_eq!(log_in(&server, path, "prom:a:b").unwrap(), wanted, "{path}");
         let refused = server.get(path);
         assert!(
             refused.status == 401 && refused.head.contains("www-authenticate: basic"),
@@ -207,10 +204,16 @@ fn a_key_that_is_not_implemented_or_a_broken_file_stops_the_start() {
             .unwrap();
     for (config, cause) in [
         ("rate_limit:\n  burst: 1\n", "rate_limit"),
-        ("basic_auth_user:\n  a: b\n", "basic_auth_user"),
+        (
+            "basic_auth_user:\n  a: b\n",
+            "unknown field `basic_auth_user`",
+        ),
         ("basic_auth_users:\n  prom: secret\n", "not a bcrypt hash"),
         (&twice, "duplicate"),
-        ("tls_server_config: [", "web.yml"),
+        (
+            "tls_server_config: [",
+            "web.yml: tls_server_config: invalid type",
+        ),
         (
             "tls_server_config:\n  cert_file: server.crt\n",
             "key_file is missing",
@@ -261,7 +264,10 @@ fn wrong_passwords_cannot_starve_a_scraper() {
             scope.spawn(|| {
                 while !stop.load(Ordering::Relaxed) {
                     let guess = format!("prom:{}", sent.fetch_add(1, Ordering::Relaxed));
-                    assert_ne!(log_in(&server, "/metrics", &guess).ok(), Some(200));
+                    // A guess that waits too long for its turn is closed without a reply.
+                    if let Ok(status) = log_in(&server, "/metrics", &guess) {
+                        assert_eq!(status, 401);
+                    }
                     refused.fetch_add(1, Ordering::Relaxed);
                 }
             });
