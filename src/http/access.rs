@@ -32,9 +32,9 @@ impl Client {
 
 /// Why a request is not allowed.
 pub enum Denial {
-    NeedsTls,
-    NeedsCertificate,
-    NeedsPassword,
+    NoTls,
+    NoCertificate,
+    BadCredentials,
 }
 
 impl Denial {
@@ -46,9 +46,9 @@ impl Denial {
             ([(header::CONNECTION, "close")], error).into_response()
         };
         match self {
-            Self::NeedsTls => forbidden("TLS is needed"),
-            Self::NeedsCertificate => forbidden("a client certificate is needed"),
-            Self::NeedsPassword => {
+            Self::NoTls => forbidden("TLS is needed"),
+            Self::NoCertificate => forbidden("a client certificate is needed"),
+            Self::BadCredentials => {
                 let message = "a user and password are needed";
                 let error = replies::error(path, StatusCode::UNAUTHORIZED, message);
                 let challenge = (header::WWW_AUTHENTICATE, "Basic realm=\"topo-exporter\"");
@@ -88,14 +88,14 @@ impl AccessControl {
         headers: &HeaderMap,
     ) -> Result<(), Denial> {
         if config.tls.is_some() && client.tls.is_none() {
-            return Err(Denial::NeedsTls);
+            return Err(Denial::NoTls);
         }
         if config.needs_certificate && !client.has_certificate {
-            return Err(Denial::NeedsCertificate);
+            return Err(Denial::NoCertificate);
         }
         let users = &config.users;
         if !users.is_empty() && !self.passwords.check(users, client.address, headers).await {
-            return Err(Denial::NeedsPassword);
+            return Err(Denial::BadCredentials);
         }
         Ok(())
     }

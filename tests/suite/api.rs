@@ -69,7 +69,12 @@ fn pick_advises_without_claiming_and_errors_are_json() {
     let server = machine.serve("");
     let gpu =
         |n: usize| json!({"index": n, "uuid": uuid(n), "pci_bus_id": address(n), "numa_node": 1});
-    let advice = json!({"gpus": [gpu(2), gpu(3)], "cuda_visible_devices": uuids(&[2, 3]), "cpulist": "2-3,6-7", "numa_nodes": [1]});
+    let advice = json!({
+        "gpus": [gpu(2), gpu(3)],
+        "cuda_visible_devices": uuids(&[2, 3]),
+        "cpulist": "2-3,6-7",
+        "numa_nodes": [1],
+    });
     assert_eq!(server.get("/api/v1/pick?gpus=2").json(), advice);
     assert_eq!(
         server.get("/api/v1/pick?gpus=2&min_free=20GiB").json(),

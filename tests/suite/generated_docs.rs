@@ -45,7 +45,8 @@ fn completions_and_the_man_page_know_the_flags() {
     let machine = Machine::new(0);
     let script = machine.run("completions bash").success()
         + "COMP_WORDS=(topo-exporter pick --cl); COMP_CWORD=2; \
-        $(complete -p topo-exporter | sed 's/.*-F \\([^ ]*\\).*/\\1/') topo-exporter --cl pick; echo ${COMPREPLY[@]}";
+        $(complete -p topo-exporter | sed 's/.*-F \\([^ ]*\\).*/\\1/') \
+        topo-exporter --cl pick; echo ${COMPREPLY[@]}";
     assert_eq!(
         Output::of(machine.program("bash").args(["-c", &script])).success(),
         "--claim-for --claims.dir\n"

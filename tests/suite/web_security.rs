@@ -111,7 +111,8 @@ fn log_in(server: &Server, path: &str, pair: &str) -> io::Result<u16> {
 fn every_route_but_the_probes_needs_the_password() {
     let machine = Machine::new(1);
     let saved = format!(
-        "\u{feff}# ours\n\n{}http_server_config:\n  headers:\n    X-Frame-Options: deny  # why not\n",
+        "\u{feff}# ours\n\n{}\
+         http_server_config:\n  headers:\n    X-Frame-Options: deny  # why not\n",
         users("prom", "a:b", 4)
     );
     let server = machine.serve(&flag(&machine, &saved.replace('\n', "\r\n")));
