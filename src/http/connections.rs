@@ -65,11 +65,7 @@ impl Connections {
         F: Future<Output = ()> + Send + 'static,
     {
         while self.is_full() {
-            // What has arrived is read first. A connection may end, or turn out not to be idle.
-            yield_now().await;
-            if self.is_full() {
-                self.try_to_make_room().await;
-            }
+            self.try_to_make_room().await;
         }
         let activity = Activity::new();
         let task_activity = activity.clone();
@@ -92,36 +88,40 @@ impl Connections {
         self.burst_delay = Duration::ZERO;
     }
 
-    /// Closes the connection that has gone longest without a reply, leaving aside those that wait
-    /// for a sample. Returns false if there is none, or if that one cannot be closed yet.
+    /// Closes up to `count` of the connections that have gone longest without a reply, leaving
+    /// aside those that wait for a sample. Returns how many it closed.
     ///
-    /// It never falls back on a younger connection, whose request may be about to arrive.
-    pub async fn close_oldest(&mut self) -> bool {
+    /// It stops at the first that cannot be closed yet, because a younger connection may be about
+    /// to send its request.
+    pub async fn close_oldest(&mut self, count: usize) -> usize {
         self.forget_closed();
-        let statuses = self.open.iter().map(|open| open.activity.status());
-        let oldest = statuses
-            .enumerate()
-            .filter(|(_, status)| !matches!(status.phase, Phase::AwaitingSample(_)))
-            .min_by_key(|(_, status)| status.since);
-        let Some((position, status)) = oldest else {
-            return false;
-        };
-        if !status.can_be_closed() {
-            return false;
+        self.open.sort_by_key(|open| open.activity.status().since);
+        let closing: Vec<_> = self
+            .open
+            .iter_mut()
+            .filter(|open| !matches!(open.activity.status().phase, Phase::AwaitingSample(_)))
+            .take(count)
+            .take_while(|open| open.activity.status().can_be_closed())
+            .collect();
+        let closed = closing.len();
+        for connection in &closing {
+            connection.task.abort();
         }
-        let task = self.open.swap_remove(position).task;
-        task.abort();
-        // The descriptor is free only once the task has been dropped.
-        let _ = task.await;
-        true
+        // A descriptor is free only once its task has been dropped.
+        for connection in closing {
+            let _ = (&mut connection.task).await;
+        }
+        closed
     }
 
-    /// Ends one connection, or waits a moment if none should be ended yet.
+    /// Ends some connections, or waits a moment if none should be ended yet.
     async fn try_to_make_room(&mut self) {
         let waiting = self.waiting_requests();
         // Half of the connections are kept for clients whose request has not been read yet.
         if waiting.len() <= self.limit / 2 {
-            if !self.close_oldest().await {
+            // Each round lets every open connection run, so closing one a round would be slow.
+            let batch = self.limit.div_ceil(8);
+            if self.close_oldest(batch).await == 0 {
                 sleep(BUSY_POLL_INTERVAL).await;
             }
         } else if self.burst_delay < MAX_BURST_DELAY {
@@ -129,6 +129,8 @@ impl Connections {
             sleep(SAMPLE_POLL_INTERVAL).await;
         } else if let Some(request) = choose_request_to_refuse(waiting) {
             request.activity.refuse();
+            // This lets its task send the refusal and end.
+            yield_now().await;
         }
     }
 

@@ -3,6 +3,7 @@
 use std::{
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs},
+    os::fd::AsRawFd,
     str::FromStr,
 };
 
@@ -97,7 +98,26 @@ fn listen(socket: Socket, address: SocketAddr) -> io::Result<TcpListener> {
     // Accepted sockets inherit these two options.
     socket.set_send_buffer_size(SEND_BUFFER_BYTES)?;
     socket.set_tcp_nodelay(true)?;
+    defer_accept(&socket);
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     TcpListener::from_std(socket.into())
+}
+
+/// Makes the kernel hold back a new connection until its first bytes arrive, or for a second.
+/// Otherwise a burst of other connections could push it out as idle before it has sent its request.
+///
+/// The service also works without this, so a failure is ignored.
+fn defer_accept(socket: &Socket) {
+    let seconds: libc::c_int = 1;
+    // SAFETY: the descriptor is open, and the pointer and the length both describe `seconds`.
+    unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_DEFER_ACCEPT,
+            (&raw const seconds).cast(),
+            size_of_val(&seconds) as libc::socklen_t,
+        );
+    }
 }

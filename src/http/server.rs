@@ -57,7 +57,7 @@ pub async fn serve(
                     tracing::warn!(cause = %error, "cannot accept connections");
                 }
                 is_failing = true;
-                connections.close_oldest().await;
+                connections.close_oldest(1).await;
                 sleep(ACCEPT_ERROR_PAUSE).await;
             }
         }

@@ -268,3 +268,19 @@ fn a_burst_of_clients_is_served_whole_if_the_sample_is_ready() {
         assert!(reply.starts_with("HTTP/1.1 200"), "{reply}");
     }
 }
+
+#[test]
+fn a_client_is_not_closed_between_connecting_and_sending() {
+    let machine = Machine::new(0);
+    // This leaves room for 16 connections.
+    let server = Server::start(machine.program("prlimit").args(["--nofile=48", BINARY]));
+    let clients: Vec<_> = (0..50).map(|_| server.connect()).collect();
+    assert_eq!(server.get("/-/healthy").status, 200);
+    let clients: Vec<_> = clients
+        .into_iter()
+        .map(|client| send(client, "/-/healthy", ""))
+        .collect();
+    for client in clients {
+        assert!(std::io::read_to_string(client).unwrap().ends_with("ok\n"));
+    }
+}
