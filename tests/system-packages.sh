@@ -18,6 +18,7 @@ need libudev-dev systemd-devel pkg-config --exists libudev
 need util-linux util-linux command -v prlimit
 need bsdutils /usr/bin/script command -v script
 need bzip2 bzip2 command -v bzip2
+need hwloc-nox hwloc command -v lstopo-no-graphics
 if [ $# -gt 0 ]; then
     need iproute2 iproute command -v ip
     need openssl openssl command -v openssl

@@ -1,8 +1,16 @@
-//! Captures of real machines, which are kept outside the repository. `TOPO_MACHINES` names their folder.
+//! hwloc exports, and captures of real machines. The captures are kept outside the repository, and
+//! `TOPO_MACHINES` names their folder.
 
-use std::{collections::BTreeMap, fs, path::PathBuf, process::Command};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    ops::RangeInclusive,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use serde_json::{Value, json};
+use topo_exporter::model::{NodeSet, PciAddress};
 
 use crate::support::*;
 
@@ -12,32 +20,46 @@ fn folder() -> PathBuf {
         .into()
 }
 
+/// An entry of `expected.json`.
+#[derive(serde::Deserialize)]
+struct Capture {
+    file: String,
+    /// The folder within an archive that holds `sys` and `proc`. An export has none.
+    root: Option<String>,
+    #[serde(flatten)]
+    expected: Value,
+}
+
+fn captures() -> BTreeMap<String, Capture> {
+    serde_json::from_slice(&fs::read(folder().join("expected.json")).unwrap()).unwrap()
+}
+
+/// Unpacks an archive of the captures into the machine's folder, and returns where it is.
+fn unpack(machine: &Machine, archive: &str) -> PathBuf {
+    let target = machine.path("capture");
+    fs::create_dir(&target).unwrap();
+    let mut tar = Command::new("tar");
+    tar.arg("xf").arg(folder().join(archive));
+    Output::of(tar.arg("-C").arg(&target)).success();
+    target
+}
+
+fn load_root(machine: &Machine, root: &Path) -> Output {
+    let mut command = machine.command("metrics --nvml.library=/no/driver.so --path.rootfs");
+    Output::of(command.arg(root))
+}
+
+fn load_export(machine: &Machine, file: &Path) -> Output {
+    let mut command = machine.command("metrics --topology.xml");
+    Output::of(command.arg(file).env_remove("TOPO_NVML_LIBRARY"))
+}
+
 fn load(file: &str, root: Option<&str>) -> Output {
-    let (machine, file) = (Machine::new(0), folder().join(file));
-    let mut command = machine.command("metrics");
-    let Some(root) = root else {
-        return Output::of(
-            command
-                .env_remove("TOPO_NVML_LIBRARY")
-                .arg("--topology.xml")
-                .arg(file),
-        );
-    };
-    fs::create_dir(machine.path("capture")).unwrap();
-    Output::of(
-        Command::new("tar")
-            .arg("xf")
-            .arg(file)
-            .arg("-C")
-            .arg(machine.path("capture")),
-    )
-    .success();
-    Output::of(
-        command
-            .arg("--nvml.library=/no/driver.so")
-            .arg("--path.rootfs")
-            .arg(machine.path("capture").join(root)),
-    )
+    let machine = Machine::new(0);
+    match root {
+        Some(root) => load_root(&machine, &unpack(&machine, file).join(root)),
+        None => load_export(&machine, &folder().join(file)),
+    }
 }
 
 fn xml(name: &str) -> Scrape {
@@ -88,19 +110,12 @@ fn agrees(expected: &Value, found: &Value) -> bool {
 #[test]
 #[ignore = "needs the captures"]
 fn every_capture_gives_its_expected_values() {
-    let expected: BTreeMap<String, Value> =
-        serde_json::from_slice(&fs::read(folder().join("expected.json")).unwrap()).unwrap();
-    assert!(expected.len() >= 27);
-    for (name, mut expected) in expected {
-        let [file, root] =
-            ["file", "root"].map(|key| expected.as_object_mut().unwrap().remove(key));
-        let found = facts(&Scrape::parse(
-            &load(
-                file.unwrap().as_str().unwrap(),
-                root.as_ref().and_then(Value::as_str),
-            )
-            .success(),
-        ));
+    let captures = captures();
+    assert!(captures.len() >= 27);
+    for (name, capture) in captures {
+        let expected = capture.expected;
+        let output = load(&capture.file, capture.root.as_deref());
+        let found = facts(&Scrape::parse(&output.success()));
         assert!(
             agrees(&expected, &found),
             "{name}\nexpected {expected}\nfound {found}"
@@ -232,4 +247,257 @@ fn an_export_that_lacks_an_attribute_loads_or_is_refused() {
         }
     }
     println!("hwloc crashed on {crashes} of the files");
+}
+
+/// Exports the machine below `root` with hwloc's own tool, as the manual tells users to.
+fn export(machine: &Machine, root: &Path) -> PathBuf {
+    let file = machine.path("export.xml");
+    let mut lstopo = machine.program("lstopo-no-graphics");
+    lstopo.args(["--force", "--whole-io", "--disallowed"]);
+    Output::of(lstopo.arg(&file).env("HWLOC_FSROOT", root)).success();
+    file
+}
+
+/// The families that describe a machine's layout, which an export must give as `/sys` does.
+const LAYOUT: [&str; 18] = [
+    "cpu_packages",
+    "cpu_cores",
+    "cpu_pus",
+    "cpu_accessible_cores",
+    "cpu_accessible_pus",
+    "cpu_accessible_info",
+    "numa_node_info",
+    "numa_node_accessible_cores",
+    "numa_node_accessible_pus",
+    "numa_node_memory_total_bytes",
+    "numa_distance",
+    "gpus",
+    "gpus_on_bus",
+    "gpu_info",
+    "gpu_numa_node",
+    "gpu_link_info",
+    "gpu_nic_info",
+    "accelerator_info",
+];
+
+/// Returns the series of [`LAYOUT`], each as one line.
+fn layout(scrape: &Scrape) -> BTreeSet<String> {
+    let series = scrape.0.iter();
+    series
+        .filter(|(name, ..)| LAYOUT.contains(&name.as_str()))
+        .map(|(name, labels, value)| format!("{name} {labels:?} {value}"))
+        .collect()
+}
+
+/// A fact that hwloc leaves out of an export, so that no reader of the file can know it.
+enum Omission {
+    /// These nodes are not in the file.
+    Nodes(RangeInclusive<u32>),
+    /// The file has no PCI bridges, so devices below one host bridge seem only to share a node.
+    Bridges,
+}
+
+fn omission(capture: &str) -> Option<Omission> {
+    match capture {
+        // hwloc hides the nodes that are a GPU's memory.
+        "power9-gpu-numa" => Some(Omission::Nodes(250..=255)),
+        // The firmware gives every node the same CPUs, and hwloc keeps only the first such node.
+        "overlapping-nodes" => Some(Omission::Nodes(1..=7)),
+        // hwloc knows a bridge by its `config` file, which was not captured.
+        "vm-p100" => Some(Omission::Bridges),
+        _ => None,
+    }
+}
+
+impl Omission {
+    /// Takes the omitted fact out of a scrape of `/sys`.
+    fn apply(&self, scrape: &mut Scrape) {
+        match self {
+            Self::Nodes(hidden) => {
+                let is_hidden = |id: &String| id.parse().is_ok_and(|id| hidden.contains(&id));
+                scrape.0.retain(|(_, labels, _)| {
+                    !labels.get("numa_node").is_some_and(is_hidden)
+                        && !labels.get("peer_numa_node").is_some_and(is_hidden)
+                });
+                for (_, labels, _) in &mut scrape.0 {
+                    if let Some(list) = labels.get_mut("memory_nodes") {
+                        let all: NodeSet = list.parse().unwrap();
+                        let kept: NodeSet = all.iter().filter(|id| !hidden.contains(id)).collect();
+                        *list = kept.to_string();
+                    }
+                }
+            }
+            Self::Bridges => {
+                for (_, labels, _) in &mut scrape.0 {
+                    if labels.get("link").is_some_and(|link| link == "PHB") {
+                        labels.insert("link".into(), "NODE".into());
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Checks that an export of `root` gives the layout that `root` itself does, and returns the
+/// export's scrape.
+#[track_caller]
+fn round_trip(machine: &Machine, root: &Path, omission: Option<Omission>) -> Scrape {
+    let mut direct = Scrape::parse(&load_root(machine, root).success());
+    let exported = Scrape::parse(&load_export(machine, &export(machine, root)).success());
+    if let Some(omission) = omission {
+        omission.apply(&mut direct);
+    }
+    // hwloc writes no distance matrix for a single node.
+    if direct.select("numa_node_info").count() == 1 {
+        direct.0.retain(|(name, ..)| name != "numa_distance");
+    }
+    assert!(direct.get("cpu_pus").is_some(), "{}", root.display());
+    let (wanted, found) = (layout(&direct), layout(&exported));
+    assert!(
+        wanted == found,
+        "{}\nonly from /sys: {:#?}\nonly from the export: {:#?}",
+        root.display(),
+        wanted.difference(&found).collect::<Vec<_>>(),
+        found.difference(&wanted).collect::<Vec<_>>(),
+    );
+    exported
+}
+
+#[test]
+#[ignore = "needs the captures"]
+fn an_export_of_every_capture_gives_what_its_files_do() {
+    let mut compared = 0;
+    for (name, capture) in captures() {
+        let Some(root) = capture.root else { continue };
+        let machine = Machine::new(0);
+        let root = unpack(&machine, &capture.file).join(root);
+        round_trip(&machine, &root, omission(&name));
+        compared += 1;
+    }
+    assert!(compared >= 13);
+}
+
+/// The CPUs of the two halves of a [`Machine`], as a list and as a mask.
+const HALVES: [(&str, &str); 2] = [("0-1,4-5", "33"), ("2-3,6-7", "cc")];
+
+/// One socket whose halves each have a cache of this level and a pair of GPUs on a switch. The
+/// halves are the given nodes, and the tree has the files that only hwloc reads.
+fn one_socket(cache_level: u32, nodes: [u32; 2]) -> Machine {
+    let machine = Machine::new(4);
+    for cpu in 0..8 {
+        let write = |name: &str, value: &str| {
+            let path = format!("sys/devices/system/cpu/cpu{cpu}/{name}");
+            machine.write(&path, format!("{value}\n"));
+        };
+        let (_, mask) = HALVES[cpu % 4 / 2];
+        write("topology/physical_package_id", "0");
+        write("topology/package_cpus", "ff");
+        write("topology/core_id", &(cpu % 4).to_string());
+        write("cache/index0/level", &cache_level.to_string());
+        write("cache/index0/type", "Unified");
+        write("cache/index0/size", "32768K");
+        write("cache/index0/shared_cpu_map", mask);
+    }
+    machine.remove("sys/devices/system/node");
+    for (half, (list, mask)) in HALVES.into_iter().enumerate() {
+        let node = nodes[half];
+        add_node(&machine, node, list, mask, ["10 12", "12 10"][half]);
+        let gpus = [2 * half, 2 * half + 1];
+        let ports = [0, 1].map(|port| switch_port(half, port));
+        let downstream = ports.each_ref().map(Path::new);
+        let upstream = downstream[0].parent().unwrap();
+        let root_port = upstream.parent().unwrap();
+        let first_bus = 0x10 * (half as u8 + 1);
+        add_bridge(&machine, root_port, first_bus + 1..=first_bus + 4, mask);
+        add_bridge(&machine, upstream, first_bus + 2..=first_bus + 4, mask);
+        add_bridge(&machine, downstream[0], first_bus + 3..=first_bus + 3, mask);
+        add_bridge(&machine, downstream[1], first_bus + 4..=first_bus + 4, mask);
+        for gpu in gpus {
+            machine.device_file(&address(gpu), "numa_node", format!("{node}\n"));
+        }
+    }
+    machine
+}
+
+fn add_node(machine: &Machine, id: u32, list: &str, mask: &str, distances: &str) {
+    machine.node(id, list, 64, distances);
+    let cpumap = format!("sys/devices/system/node/node{id}/cpumap");
+    machine.write(&cpumap, format!("{mask}\n"));
+}
+
+/// Adds the PCI bridge at `path` below `sys/devices`, which leads to `buses`.
+fn add_bridge(machine: &Machine, path: &Path, buses: RangeInclusive<u8>, local_cpus: &str) {
+    const HEADER_TYPE: usize = 0x0e;
+    const PRIMARY_BUS: usize = 0x18;
+    const SECONDARY_BUS: usize = 0x19;
+    const SUBORDINATE_BUS: usize = 0x1a;
+    let parent = path.parent().unwrap().to_str().unwrap();
+    let address = path.file_name().unwrap().to_str().unwrap();
+    let mut config = [0; 64];
+    config[HEADER_TYPE] = 1;
+    config[PRIMARY_BUS] = address.parse::<PciAddress>().unwrap().bus;
+    config[SECONDARY_BUS] = *buses.start();
+    config[SUBORDINATE_BUS] = *buses.end();
+    machine.pci(parent, address, (0x10b5, 0x8747, 0x0604), -1);
+    machine.device_file(address, "config", config);
+    machine.device_file(address, "local_cpus", format!("{local_cpus}\n"));
+}
+
+#[test]
+fn an_export_keeps_nodes_and_gpus_that_hang_below_a_cache() {
+    for cache_level in [3, 2, 4] {
+        let machine = one_socket(cache_level, [0, 1]);
+        let scrape = round_trip(&machine, &machine.path("root"), None);
+        assert_eq!(scrape.get("cpu_packages"), Some(1.0));
+        assert_eq!(
+            scrape.labels("numa_node_info", "numa_node cpulist"),
+            ["0 0-1,4-5", "1 2-3,6-7"]
+        );
+        assert_eq!(scrape.labels("gpu_info", "numa_node"), ["0", "0", "1", "1"]);
+        assert_eq!(
+            scrape.labels_of(0, "gpu_link_info", "link"),
+            ["PIX", "SYS", "SYS"]
+        );
+    }
+}
+
+#[test]
+fn a_memory_node_with_a_low_id_takes_no_cpus_in_an_export() {
+    let machine = one_socket(3, [1, 2]);
+    add_node(&machine, 0, "", "0", "10 20 20");
+    for (node, distances) in [(1, "20 10 12\n"), (2, "20 12 10\n")] {
+        let nodes = "sys/devices/system/node";
+        machine.write(&format!("{nodes}/node{node}/distance"), distances);
+        // hwloc gives a node without CPUs those of the nodes that the firmware names here.
+        machine.write(&format!("{nodes}/node0/access1/initiators/node{node}"), "");
+    }
+    let scrape = round_trip(&machine, &machine.path("root"), None);
+    assert_eq!(
+        scrape.labels("numa_node_info", "numa_node cpulist"),
+        ["0 ", "1 0-1,4-5", "2 2-3,6-7"]
+    );
+    assert_eq!(scrape.labels("gpu_info", "numa_node"), ["1", "1", "2", "2"]);
+}
+
+#[test]
+fn of_two_nodes_with_the_same_cpus_in_an_export_the_special_memory_has_none() {
+    let machine = one_socket(3, [1, 2]);
+    add_node(&machine, 0, "", "0", "10 13 23");
+    for (node, distances) in [(1, "13 10 21\n"), (2, "23 21 10\n")] {
+        let path = format!("sys/devices/system/node/node{node}/distance");
+        machine.write(&path, distances);
+    }
+    let file = export(&machine, &machine.path("root"));
+    let node = r#"type="NUMANode" os_index="0""#;
+    let text = fs::read_to_string(&file).unwrap();
+    fs::write(
+        &file,
+        text.replace(node, &format!(r#"{node} subtype="HBM""#)),
+    )
+    .unwrap();
+    let scrape = Scrape::parse(&load_export(&machine, &file).success());
+    assert_eq!(
+        scrape.labels("numa_node_info", "numa_node cpulist"),
+        ["0 ", "1 0-1,4-5", "2 2-3,6-7"]
+    );
 }

@@ -41,9 +41,7 @@ pub unsafe fn prepare_environment(root: &Path) {
 
 pub(super) fn builder() -> anyhow::Result<TopologyBuilder> {
     let flags = BuildFlags::INCLUDE_DISALLOWED | BuildFlags::DONT_CHANGE_BINDING;
-    Ok(Topology::builder()
-        .with_flags(flags)?
-        .with_cpu_cache_type_filter(TypeFilter::KeepNone)?)
+    Ok(Topology::builder().with_flags(flags)?)
 }
 
 /// An hwloc set can be infinite.
@@ -110,7 +108,11 @@ impl CpuReader {
         let folder = self.root.join(numa::CPUS);
         check_cpus(&folder, &online)?;
         check_nodes(&self.root)?;
-        let topology = builder().and_then(|builder| Ok(builder.build()?));
+        let topology = builder().and_then(|builder| {
+            Ok(builder
+                .with_cpu_cache_type_filter(TypeFilter::KeepNone)?
+                .build()?)
+        });
         let cpus = cpus(&topology.map_err(|error| files::failed(&folder, error))?)?;
         self.loaded = Some((online, cpus.clone()));
         Ok(cpus)

@@ -88,7 +88,10 @@ fn parse(text: &str) -> anyhow::Result<Topology> {
         bail!("not an hwloc XML export: it has no <topology> element")
     };
     let text = text[start..].replace('\r', "");
-    let builder = hwloc::builder()?.with_io_type_filter(TypeFilter::KeepAll)?;
+    // A node or a device may hang below a cache, and would get the wrong CPUs without it.
+    let builder = hwloc::builder()?
+        .with_cpu_cache_type_filter(TypeFilter::KeepAll)?
+        .with_io_type_filter(TypeFilter::KeepAll)?;
     builder.from_xml(&text).ok().and_then(|builder| builder.build().ok()).ok_or_else(|| {
         if text.starts_with("<topology version=\"3") {
             anyhow!("XML format version 3 is too new for this hwloc; export with `lstopo --export-xml-flags v2`")
@@ -107,11 +110,12 @@ fn nodes(topology: &Topology) -> Vec<Node> {
     let mut objects: Vec<_> = objects
         .filter_map(|object| Some((node_id(object)?, object)))
         .collect();
-    objects.sort_by_key(|(id, _)| *id);
+    objects
+        .sort_by_key(|(id, object)| (hwloc::cpus_of(object).len(), is_special_memory(object), *id));
     let matrices = topology
         .distances_with_name("NUMALatency")
         .unwrap_or_default();
-    // hwloc gives a node without CPUs those of its neighbour, which has the lower number.
+    // hwloc gives a node without CPUs those of its neighbours, so the likeliest owners come first.
     let mut taken = CpuSet::default();
     let node = |(id, object): (NodeId, &TopologyObject)| {
         let cpus: CpuSet = hwloc::cpus_of(object)
@@ -138,7 +142,14 @@ fn nodes(topology: &Topology) -> Vec<Node> {
             distances,
         }
     };
-    objects.into_iter().map(node).collect()
+    let mut nodes: Vec<Node> = objects.into_iter().map(node).collect();
+    nodes.sort_by_key(|node| node.id);
+    nodes
+}
+
+/// Returns whether hwloc marks the node as HBM, non-volatile memory, GPU memory or the like.
+fn is_special_memory(node: &TopologyObject) -> bool {
+    node.subtype().is_some_and(|subtype| subtype != c"DRAM")
 }
 
 fn bus(topology: &Topology) -> Bus {
