@@ -14,6 +14,21 @@ pub struct Cpus {
     pub core_of: BTreeMap<u32, u32>,
 }
 
+impl Cpus {
+    pub fn new(online: CpuSet, packages: Vec<CpuSet>, cores: &[CpuSet]) -> Self {
+        let mut core_of = BTreeMap::new();
+        for (number, core) in (0..).zip(cores) {
+            core_of.extend(core.iter().map(|pu| (pu, number)));
+        }
+        Self {
+            online,
+            packages,
+            cores: cores.len(),
+            core_of,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Ram {
     pub total_bytes: Reading<u64>,

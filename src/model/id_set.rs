@@ -75,6 +75,15 @@ impl IdSet {
         Self::from_words(self.0.iter().zip(&other.0).map(|(a, b)| a & b).collect())
     }
 
+    /// Returns the ids that are in this set and not in `other`.
+    pub fn difference(&self, other: &Self) -> Self {
+        let mut words = self.0.clone();
+        for (word, other_word) in words.iter_mut().zip(&other.0) {
+            *word &= !other_word;
+        }
+        Self::from_words(words)
+    }
+
     pub fn intersects(&self, other: &Self) -> bool {
         self.0.iter().zip(&other.0).any(|(a, b)| a & b != 0)
     }

@@ -1,7 +1,10 @@
 //! CPUs, nodes, RAM and limits.
 
+use topo_exporter::model::CpuSet;
+
 use crate::support::*;
 
+const CPUS: &str = "sys/devices/system/cpu";
 const NODES: &str = "sys/devices/system/node";
 
 fn accessible(scrape: &Scrape) -> [Option<f64>; 3] {
@@ -259,6 +262,181 @@ fn another_process_is_followed_under_cgroup_v1_until_it_ends() {
     );
     machine.remove("proc/77");
     assert_eq!(accessible(&server.scrape()), [None; 3]);
+}
+
+/// Which of the kernel's files a tree has, of those that tell an offline CPU from a hidden one.
+#[derive(Clone, Copy, Debug)]
+enum Evidence {
+    /// `present`, `offline` and a flag for each CPU, as on a running kernel.
+    ListsAndFlags,
+    /// Only the lists, as on a kernel without CPU hotplug.
+    Lists,
+    /// Only the flags, as in a partial capture.
+    Flags,
+    /// Neither, so that only the cpuset and the mask can tell.
+    Neither,
+}
+
+/// A machine with 32 PUs, of which `n` and `n + 16` are a core. Node 0 has `0-7,16-23` and GPU 0,
+/// and node 1 has the rest and GPU 1.
+fn large_machine(evidence: Evidence, offline: &[u32]) -> Machine {
+    let machine = Machine::new(2);
+    let has_lists = matches!(evidence, Evidence::ListsAndFlags | Evidence::Lists);
+    let has_flags = matches!(evidence, Evidence::ListsAndFlags | Evidence::Flags);
+    machine.remove(CPUS);
+    for cpu in 0..32 {
+        let write = |name: &str, value: u32| {
+            machine.write(&format!("{CPUS}/cpu{cpu}/{name}"), format!("{value:x}\n"));
+        };
+        let is_online = !offline.contains(&cpu);
+        machine.write(&format!("{CPUS}/cpu{cpu}/uevent"), "");
+        // The boot CPU cannot go offline, so it has no flag.
+        if has_flags && cpu != 0 {
+            write("online", is_online.into());
+        }
+        if is_online {
+            let core = cpu % 16;
+            write("topology/core_cpus", 0x0001_0001 << core);
+            write("topology/package_cpus", 0x00ff_00ff << (core / 8 * 8));
+        }
+    }
+    if has_lists {
+        let offline: CpuSet = offline.iter().copied().collect();
+        machine.write(&format!("{CPUS}/present"), "0-31\n");
+        machine.write(&format!("{CPUS}/offline"), format!("{offline}\n"));
+    }
+    machine.node(0, "0-7,16-23", 64, "10 21");
+    machine.node(1, "8-15,24-31", 64, "21 10");
+    machine
+}
+
+/// Sets what `cpu/online` says, and the cpuset and mask of the exporter.
+fn confine(machine: &Machine, online: &str, cpuset: &str) {
+    machine.write(&format!("{CPUS}/online"), format!("{online}\n"));
+    machine.write("proc/mounts", "cgroup2 /sys/fs/cgroup cgroup2 rw 0 0\n");
+    machine.write("proc/self/cgroup", "0::/\n");
+    machine.write("sys/fs/cgroup/cpuset.cpus.effective", cpuset);
+    machine.write(
+        "proc/self/status",
+        format!("Cpus_allowed_list:\t{cpuset}\n"),
+    );
+}
+
+/// Checks that a scrape shows all of a [`large_machine`], with these PUs and cores accessible.
+#[track_caller]
+fn assert_whole_machine(scrape: &Scrape, cpuset: &str, cores: f64) {
+    let pus = cpuset.parse::<CpuSet>().unwrap().len() as f64;
+    assert_eq!(accessible(scrape), [Some(pus), Some(cores), None]);
+    assert_eq!(scrape.labels("cpu_accessible_info", "cpulist"), [cpuset]);
+    assert_eq!(
+        ["cpu_packages", "cpu_cores", "cpu_pus"].map(|name| scrape.get(name)),
+        [Some(2.0), Some(16.0), Some(32.0)]
+    );
+    for family in ["numa_node_info", "gpu_info"] {
+        assert_eq!(
+            scrape.labels(family, "numa_node cpulist"),
+            ["0 0-7,16-23", "1 8-15,24-31"]
+        );
+    }
+    assert_eq!(scrape.sources_down(), [""; 0]);
+}
+
+#[test]
+fn lxcfs_renumbers_the_online_list_but_not_the_cpus() {
+    use Evidence::*;
+    for evidence in [ListsAndFlags, Lists, Flags, Neither] {
+        let machine = large_machine(evidence, &[]);
+        for (online, cpuset, cores) in [
+            ("0", "24", 1.0),
+            ("0-3", "24-27", 4.0),
+            ("0-3", "2-5", 4.0),
+            ("0-3", "8-9,24-25", 2.0),
+            // A quota of two CPUs shortens the list further.
+            ("0-1", "24-27", 4.0),
+        ] {
+            println!("{evidence:?}: online {online}, cpuset {cpuset}");
+            confine(&machine, online, cpuset);
+            assert_whole_machine(&machine.metrics(""), cpuset, cores);
+        }
+    }
+}
+
+#[test]
+fn lxcfs_hides_no_cpu_by_listing_only_the_cpuset_or_the_quota() {
+    for evidence in [Evidence::ListsAndFlags, Evidence::Lists, Evidence::Flags] {
+        let machine = large_machine(evidence, &[]);
+        for (online, cpuset, cores) in [("24-27", "24-27", 4.0), ("0-1", "0-31", 16.0)] {
+            println!("{evidence:?}: online {online}, cpuset {cpuset}");
+            confine(&machine, online, cpuset);
+            assert_whole_machine(&machine.metrics(""), cpuset, cores);
+        }
+        let of_host = machine.metrics("--cpu.accessible-to=host");
+        assert_whole_machine(&of_host, "0-31", 16.0);
+    }
+}
+
+#[test]
+fn an_accessible_cpu_counts_under_lxcfs_even_without_its_folder() {
+    let machine = Machine::new(0);
+    confine(&machine, "0", "24");
+    assert_eq!(accessible(&machine.metrics("")), [Some(1.0), None, None]);
+}
+
+#[test]
+fn cpus_that_are_really_offline_stay_inaccessible_with_or_without_lxcfs() {
+    use Evidence::*;
+    for evidence in [ListsAndFlags, Lists, Flags, Neither] {
+        let machine = large_machine(evidence, &[1, 4, 5]);
+        for online in ["0,2-3,6-31", "0-3"] {
+            confine(&machine, online, "2-5");
+            let scrape = machine.metrics("");
+            assert_eq!(
+                scrape.labels("cpu_accessible_info", "cpulist"),
+                ["2-3"],
+                "{evidence:?}: online {online}"
+            );
+            assert_eq!(scrape.get("cpu_pus"), Some(29.0));
+            assert_eq!(
+                scrape.labels("numa_node_info", "cpulist"),
+                ["0,2-3,6-7,16-23", "8-15,24-31"]
+            );
+        }
+    }
+}
+
+#[test]
+fn a_mask_that_is_wider_than_the_online_list_brings_no_cpu_online() {
+    let machine = Machine::new(0);
+    machine.write(&format!("{CPUS}/online"), "0-3\n");
+    machine.write("proc/self/status", "Cpus_allowed_list:\t0-191\n");
+    let scrape = machine.metrics("");
+    assert_eq!(scrape.labels("cpu_accessible_info", "cpulist"), ["0-3"]);
+}
+
+#[test]
+fn a_service_under_lxcfs_follows_its_cpuset_and_the_hosts_cpus() {
+    let machine = large_machine(Evidence::Lists, &[]);
+    confine(&machine, "0", "24");
+    let server = machine.serve("");
+    assert_whole_machine(&server.until(["available"; 2]), "24", 1.0);
+    confine(&machine, "0-1", "3,19");
+    assert_whole_machine(&server.scrape(), "3,19", 1.0);
+    machine.write(&format!("{CPUS}/offline"), "31\n");
+    assert_eq!(server.scrape().get("cpu_pus"), Some(31.0));
+}
+
+#[test]
+fn run_binds_to_the_real_cpu_under_lxcfs() {
+    let cpu = nix::sched::sched_getcpu().unwrap();
+    let other = if cpu == 0 { 1 } else { 0 };
+    let machine = Machine::new(1);
+    machine.write(&format!("{CPUS}/present"), format!("0-{}", cpu.max(7)));
+    machine.write(&format!("{CPUS}/offline"), "\n");
+    machine.node(0, &format!("{other},{cpu}"), 64, "10 21");
+    confine(&machine, &other.to_string(), &cpu.to_string());
+    let output = machine.run("run --memory=none -- grep Cpus_allowed_list /proc/self/status");
+    assert_eq!(output.stderr, "");
+    assert_eq!(output.success(), format!("Cpus_allowed_list:\t{cpu}\n"));
 }
 
 #[test]

@@ -12,7 +12,10 @@ use hwlocality::{
     topology::builder::{BuildFlags, TopologyBuilder, TypeFilter},
 };
 
-use super::numa;
+use super::{
+    online::{CPUS, NODES, OnlineCpus, online_cpus, online_nodes},
+    siblings,
+};
 use crate::model::{CpuSet, Cpus, Gap, Reading};
 use crate::read::files;
 
@@ -73,23 +76,14 @@ pub(super) fn cpus(topology: &Topology) -> Reading<Arc<Cpus>> {
         return Err(Gap::Unsupported);
     }
     let cores: Vec<CpuSet> = sets(ObjectType::Core).collect();
-    let core_of = cores
-        .iter()
-        .zip(0..)
-        .flat_map(|(pus, core)| pus.iter().map(move |pu| (pu, core)))
-        .collect();
-    Ok(Arc::new(Cpus {
-        online,
-        packages: sets(ObjectType::Package).collect(),
-        cores: cores.len(),
-        core_of,
-    }))
+    let packages = sets(ObjectType::Package).collect();
+    Ok(Arc::new(Cpus::new(online, packages, &cores)))
 }
 
 pub struct CpuReader {
     root: PathBuf,
     /// With the CPUs that the kernel had online then.
-    loaded: Option<(CpuSet, Arc<Cpus>)>,
+    loaded: Option<(OnlineCpus, Arc<Cpus>)>,
 }
 
 impl CpuReader {
@@ -101,12 +95,20 @@ impl CpuReader {
     }
 
     pub fn read(&mut self) -> Reading<Arc<Cpus>> {
-        let online = numa::online_cpus(&self.root)?;
+        let online = online_cpus(&self.root)?;
         if let Some((_, cpus)) = self.loaded.as_ref().filter(|(then, _)| *then == online) {
             return Ok(cpus.clone());
         }
-        let folder = self.root.join(numa::CPUS);
-        check_cpus(&folder, &online)?;
+        let folder = self.root.join(CPUS);
+        // This also guards hwloc, which reads a mask of any size, miscounts by one that is cut
+        // short, and silently describes the running machine if it finds none.
+        let from_masks = siblings::read(&folder, &online.ids)?;
+        // hwloc would describe only the CPUs that the list names.
+        if online.list_is_wrong {
+            let cpus = Arc::new(from_masks);
+            self.loaded = Some((online, cpus.clone()));
+            return Ok(cpus);
+        }
         check_nodes(&self.root)?;
         let topology = builder().and_then(|builder| {
             Ok(builder
@@ -119,46 +121,12 @@ impl CpuReader {
     }
 }
 
-/// hwloc reads a mask of any size, miscounts by one that is cut short, and silently describes the running machine if it
-/// finds none.
-fn check_cpus(folder: &Path, online: &CpuSet) -> Reading<()> {
-    let mut described = false;
-    for cpu in online.iter() {
-        let path = |name: &str| folder.join(format!("cpu{cpu}/topology/{name}"));
-        let mask = |name: &str| files::optional(files::parse_with(&path(name), CpuSet::from_mask));
-        for (name, older_name) in [
-            ("core_cpus", "thread_siblings"),
-            ("package_cpus", "core_siblings"),
-        ] {
-            let Some(siblings) =
-                mask(name)?.map_or_else(|| mask(older_name), |mask| Ok(Some(mask)))?
-            else {
-                continue;
-            };
-            if !siblings.contains(cpu) {
-                return Err(files::failed(&path(name), "it lacks its own CPU"));
-            }
-            described = true;
-        }
-        ["die_cpus", "cluster_cpus"]
-            .into_iter()
-            .try_for_each(|name| mask(name).map(drop))?;
-    }
-    if described {
-        Ok(())
-    } else {
-        Err(files::failed(folder, "no online CPU has a topology"))
-    }
-}
-
 /// hwloc reads these whole too.
 fn check_nodes(root: &Path) -> Reading<()> {
-    let nodes = numa::online_nodes(root)?;
+    let nodes = online_nodes(root)?;
     let mut names = nodes
         .iter()
         .map(|node| format!("node{node}/cpumap"))
         .chain(["online".into()]);
-    names.try_for_each(|name| {
-        files::optional(files::text(&root.join(numa::NODES).join(name))).map(drop)
-    })
+    names.try_for_each(|name| files::optional(files::text(&root.join(NODES).join(name))).map(drop))
 }

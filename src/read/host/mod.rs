@@ -7,5 +7,7 @@ pub mod memory;
 #[cfg(feature = "static-hwloc")]
 mod no_udev;
 pub mod numa;
+mod online;
 pub mod pci;
+mod siblings;
 pub mod xml;

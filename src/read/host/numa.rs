@@ -2,41 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use super::memory;
-use crate::model::{CpuSet, Gap, HugePages, IdSet, Node, NodeId, NodeSet, Ram, Reading, failure};
+pub use super::online::online_nodes;
+use super::{
+    memory,
+    online::{NODES, online_cpus},
+};
+use crate::model::{CpuSet, Gap, HugePages, Node, NodeId, NodeSet, Ram, Reading, failure};
 use crate::read::files;
-
-pub(super) const CPUS: &str = "sys/devices/system/cpu";
-pub(super) const NODES: &str = "sys/devices/system/node";
-
-/// The online nodes; none on a kernel without NUMA.
-pub fn online_nodes(root: &Path) -> Reading<NodeSet> {
-    let folder = root.join(NODES);
-    let names = files::optional(files::names(&folder))?.unwrap_or_default();
-    Ok(numbered(&names, "node"))
-}
-
-/// Kernels before 2.6.25 have only a flag for each CPU, and none for one that cannot go offline.
-pub(super) fn online_cpus(root: &Path) -> Reading<CpuSet> {
-    let folder = root.join(CPUS);
-    files::optional(files::parse(&folder.join("online")))?.map_or_else(
-        || {
-            let ids = numbered(&files::required(&folder, files::names(&folder))?, "cpu");
-            Ok(ids
-                .iter()
-                .filter(|id| files::parse(&folder.join(format!("cpu{id}/online"))) != Ok(0))
-                .collect())
-        },
-        Ok,
-    )
-}
-
-fn numbered(names: &[String], prefix: &str) -> IdSet {
-    names
-        .iter()
-        .filter_map(|name| name.strip_prefix(prefix)?.parse().ok())
-        .collect()
-}
 
 /// What changes only when CPUs or nodes come and go.
 struct Fixed {
@@ -61,7 +33,10 @@ impl NumaReader {
     }
 
     pub fn read(&mut self) -> Reading<Vec<Node>> {
-        let online = (online_nodes(&self.root)?, online_cpus(&self.root));
+        let online = (
+            online_nodes(&self.root)?,
+            online_cpus(&self.root).map(|online| online.ids),
+        );
         let flat = online.0.is_empty();
         if self.loaded_for.as_ref() != Some(&online) {
             self.fixed = self.load(&online.0, &online.1)?;
