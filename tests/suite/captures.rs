@@ -5,6 +5,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
     ops::RangeInclusive,
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -228,25 +229,44 @@ fn accelerators_are_found_and_management_displays_are_not() {
     }
 }
 
+/// Returns copies of an export that each lack one of the sets that hwloc relies on.
+fn without_one_attribute(text: &str) -> impl Iterator<Item = String> {
+    text.match_indices(" complete_").map(|(start, _)| {
+        let (closing_quote, _) = text[start..].match_indices('"').nth(1).unwrap();
+        [&text[..start], &text[start + closing_quote + 1..]].concat()
+    })
+}
+
+/// Returns whether a signal ends hwloc's own tool when it loads the file.
+fn hwloc_crashes_on(machine: &Machine, file: &Path) -> bool {
+    let mut tool = machine.program("prlimit");
+    tool.args(["--core=0", "hwloc-info", "--disallowed", "--input"]);
+    Output::of(tool.arg(file)).code.is_none()
+}
+
 #[test]
 #[ignore = "needs the captures"]
 fn an_export_that_lacks_an_attribute_loads_or_is_refused() {
     let machine = Machine::new(0);
+    let file = machine.path("edited.xml");
     let text = fs::read_to_string(folder().join("power8-p100.xml")).unwrap();
     let mut crashes = 0;
-    for (start, _) in text.match_indices(" complete_").take(24) {
-        let end = start + text[start..].match_indices('"').nth(1).unwrap().0 + 1;
-        machine.write("edited.xml", [&text[..start], &text[end..]].concat());
-        let output = machine.run(&format!(
-            "metrics --topology.xml={}",
-            machine.path("root/edited.xml").display()
-        ));
-        crashes += usize::from(output.stderr.contains("hwloc crashes"));
-        if output.code != Some(0) {
-            output.assert_refused(2, "edited.xml");
+    for edited in without_one_attribute(&text).take(24) {
+        fs::write(&file, edited).unwrap();
+        let output = load_export(&machine, &file);
+        if hwloc_crashes_on(&machine, &file) {
+            output.assert_refused(2, "edited.xml: hwloc crashes");
+            crashes += 1;
+        } else if output.code == Some(0) {
+            assert_eq!(Scrape::parse(&output.stdout).get("gpus"), Some(4.0));
+        } else {
+            output.assert_refused(2, "edited.xml: hwloc cannot load it");
         }
     }
-    println!("hwloc crashed on {crashes} of the files");
+    assert!(
+        crashes > 0,
+        "no file crashed hwloc, so the guard is untested"
+    );
 }
 
 /// Exports the machine below `root` with hwloc's own tool, as the manual tells users to.
@@ -500,4 +520,40 @@ fn of_two_nodes_with_the_same_cpus_in_an_export_the_special_memory_has_none() {
         scrape.labels("numa_node_info", "numa_node cpulist"),
         ["0 ", "1 0-1,4-5", "2 2-3,6-7"]
     );
+}
+
+#[test]
+fn a_crash_of_hwloc_is_noticed_even_if_sigchld_is_ignored() {
+    let machine = one_socket(3, [0, 1]);
+    let file = export(&machine, &machine.path("root"));
+    let load = || {
+        let mut command = machine.program("env");
+        command.args(["--ignore-signal=CHLD", BINARY, "metrics", "--topology.xml"]);
+        Output::of(command.arg(&file).env_remove("TOPO_NVML_LIBRARY"))
+    };
+    assert_eq!(Scrape::parse(&load().success()).get("gpus"), Some(4.0));
+    for edited in without_one_attribute(&fs::read_to_string(&file).unwrap()) {
+        fs::write(&file, edited).unwrap();
+        if hwloc_crashes_on(&machine, &file) {
+            return load().assert_refused(2, "hwloc crashes");
+        }
+    }
+    panic!("no file crashed hwloc, so the guard is untested");
+}
+
+#[test]
+fn a_process_limit_that_forbids_the_trial_load_is_named() {
+    let machine = one_socket(3, [0, 1]);
+    let file = export(&machine, &machine.path("root"));
+    // The build folder may be closed to other users.
+    let binary = machine.path("binary");
+    Output::of(Command::new("cp").arg(BINARY).arg(&binary)).success();
+    let mut command = machine.program("prlimit");
+    command.arg("--nproc=1").arg(binary);
+    command.args(["metrics", "--topology.xml"]).arg(file);
+    // The limit does not apply to root.
+    if nix::unistd::geteuid().is_root() {
+        command.uid(61_000).gid(61_000).current_dir("/");
+    }
+    Output::of(&mut command).assert_refused(2, "cannot start a child process");
 }

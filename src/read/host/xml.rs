@@ -1,6 +1,11 @@
 //! A whole machine from an hwloc XML export.
 
-use std::{path::Path, sync::Arc};
+use std::{
+    io::{self, Read, Write},
+    panic::{UnwindSafe, catch_unwind},
+    path::Path,
+    sync::Arc,
+};
 
 use anyhow::{Context, anyhow, bail};
 use hwlocality::{
@@ -13,11 +18,8 @@ use hwlocality::{
     topology::builder::TypeFilter,
 };
 use nix::{
-    sys::{
-        prctl,
-        wait::{WaitStatus, waitpid},
-    },
-    unistd::{ForkResult, fork},
+    sys::{prctl, wait::waitpid},
+    unistd::{ForkResult, close, fork},
 };
 
 use super::hwloc;
@@ -34,22 +36,28 @@ const MAX_BYTES: u64 = 64 << 20;
 /// No other thread may exist.
 pub unsafe fn load(path: &Path) -> anyhow::Result<Sample> {
     let text = files::required(path, files::text_up_to(path, MAX_BYTES))?;
-    // SAFETY: the caller has no other thread, so the child may do anything.
-    if unsafe { crashes(|| drop(parse(&text))) }? {
+    let describe = || parse(&text).map(|topology| sample(&topology));
+    // hwloc trusts its XML and crashes on some broken files, so a child process tries it first.
+    // SAFETY: the caller guarantees that there is no other thread.
+    let crashed = unsafe { crashes_in_child(|| drop(describe())) };
+    if crashed.context("cannot start a child process to try the file in")? {
         bail!(
             "{}: hwloc crashes on it: an object lacks an attribute or contradicts another",
             path.display()
         );
     }
-    let topology = parse(&text).with_context(|| path.display().to_string())?;
-    let nodes = nodes(&topology);
+    describe().with_context(|| path.display().to_string())
+}
+
+fn sample(topology: &Topology) -> Sample {
+    let nodes = nodes(topology);
     let total_bytes = nodes.iter().map(|node| node.ram.total_bytes.clone()).sum();
     let is_gpu_memory = |node: &&TopologyObject| node.subtype() == Some(c"GPUMemory");
     let gpu_nodes = topology
         .objects_with_type(ObjectType::NUMANode)
         .filter(is_gpu_memory);
-    Ok(Sample {
-        cpus: hwloc::cpus(&topology),
+    Sample {
+        cpus: hwloc::cpus(topology),
         nodes: Ok(nodes),
         gpu_nodes: Ok(gpu_nodes.filter_map(node_id).map(|id| id.0).collect()),
         ram: Ram {
@@ -61,23 +69,36 @@ pub unsafe fn load(path: &Path) -> anyhow::Result<Sample> {
             memory_nodes: Ok(Some(hwloc::ids(topology.allowed_nodeset().iter_set()))),
             quota_pus: Ok(None),
         },
-        bus: Ok(bus(&topology)),
+        bus: Ok(bus(topology)),
         ..Sample::pending()
-    })
+    }
 }
 
-/// hwloc trusts its XML, so a child process tries it first.
-unsafe fn crashes(attempt: impl FnOnce()) -> nix::Result<bool> {
-    // SAFETY: as for `load`.
+/// Runs `attempt` in a child process, and returns whether it crashed or panicked there.
+///
+/// # Safety
+/// No other thread may exist, or the child could inherit a lock that nobody will release.
+unsafe fn crashes_in_child(attempt: impl FnOnce() + UnwindSafe) -> io::Result<bool> {
+    // The child reports through a pipe, since its exit status is lost if SIGCHLD is ignored.
+    let (mut reader, mut writer) = io::pipe()?;
+    // SAFETY: the caller guarantees that there is no other thread, so the child may do anything.
     match unsafe { fork() }? {
-        ForkResult::Parent { child } => {
-            Ok(matches!(waitpid(child, None), Ok(WaitStatus::Signaled(..))))
-        }
         ForkResult::Child => {
-            let _ = (prctl::set_dumpable(false), nix::unistd::close(2));
-            attempt();
-            // SAFETY: always sound.
+            // A crash should leave neither a core dump nor a message.
+            let _ = prctl::set_dumpable(false);
+            let _ = close(libc::STDERR_FILENO);
+            if catch_unwind(attempt).is_ok() {
+                let _ = writer.write_all(b"done");
+            }
+            // SAFETY: `_exit` has no preconditions.
             unsafe { libc::_exit(0) }
+        }
+        ForkResult::Parent { child } => {
+            drop(writer);
+            let mut report = Vec::new();
+            reader.read_to_end(&mut report)?;
+            let _ = waitpid(child, None);
+            Ok(report.is_empty())
         }
     }
 }
