@@ -461,6 +461,7 @@ fn a_broken_or_huge_file_costs_one_reading() {
             &format!("gpu_numa_node pci_bus_id={}", address(1)),
         ),
     ] {
+        assert!(whole.select(lost).count() > 0, "{lost}");
         for contents in ["Node 1 MemTotal:  671".into(), "7".repeat(4 << 20)] {
             let machine = Machine::new(2);
             machine.write(file, contents);

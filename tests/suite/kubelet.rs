@@ -270,7 +270,11 @@ fn a_kubelet_that_never_answers_leaks_no_connection() {
     let server = machine.serve("--owners=kubernetes --sample.timeout=200ms");
     server.until([UNKNOWN]);
     let before = open_files(server.pid()).len();
-    (0..10).for_each(|_| assert_ne!(server.scrape().verdict(0), OK));
+    for _ in 0..10 {
+        let scrape = server.scrape();
+        assert!(scrape.sources_down().contains(&"kubernetes"));
+        assert_ne!(scrape.verdict(0), OK);
+    }
     eventually("the connections' end", || {
         open_files(server.pid()).len() <= before + 1
     });
