@@ -8,13 +8,16 @@ use super::{CpuSet, Gap, NodeId, NodeSet, Reading};
 #[derive(Clone, Debug)]
 pub struct Cpus {
     pub online: CpuSet,
+    /// The PUs of each package. It is empty if the machine does not describe its packages.
     pub packages: Vec<CpuSet>,
+    /// The number of cores. It is 0 if the machine does not describe them.
     pub cores: usize,
-    /// For each PU, a number that those of one core share.
+    /// The core of each PU. Cores are numbered from 0, unlike in the kernel.
     pub core_of: BTreeMap<u32, u32>,
 }
 
 impl Cpus {
+    /// `packages` and `cores` hold the PUs of each package and of each core.
     pub fn new(online: CpuSet, packages: Vec<CpuSet>, cores: &[CpuSet]) -> Self {
         let mut core_of = BTreeMap::new();
         for (number, core) in (0..).zip(cores) {
@@ -29,14 +32,17 @@ impl Cpus {
     }
 }
 
+/// The memory of the machine or of one node.
 #[derive(Clone, Debug)]
 pub struct Ram {
     pub total_bytes: Reading<u64>,
     pub free_bytes: Reading<u64>,
+    /// The free memory, and what the kernel could free without swapping.
     pub available_bytes: Reading<u64>,
 }
 
 impl Ram {
+    /// Returns figures that are all missing for the same reason.
     pub fn unread(gap: Gap) -> Self {
         Self {
             total_bytes: Err(gap.clone()),
@@ -46,6 +52,7 @@ impl Ram {
     }
 }
 
+/// A node's pool of huge pages of one size.
 #[derive(Clone, Debug)]
 pub struct HugePages {
     pub size_bytes: u64,
@@ -53,42 +60,49 @@ pub struct HugePages {
     pub free_pages: Reading<u64>,
 }
 
+/// A NUMA node.
 #[derive(Clone, Debug)]
 pub struct Node {
     pub id: NodeId,
-    /// Online CPUs only.
+    /// The node's online CPUs.
     pub cpus: Reading<CpuSet>,
     pub ram: Ram,
     pub huge_pages: Vec<HugePages>,
+    /// The kernel's relative distance to each node, including this one.
     pub distances: Reading<Vec<(NodeId, u64)>>,
 }
 
 impl Node {
+    /// Returns whether the node is known to have an online CPU.
     pub fn has_cpus(&self) -> bool {
         self.cpus.as_ref().is_ok_and(|cpus| !cpus.is_empty())
     }
 
-    /// Grace machines list dozens of nodes that hold nothing.
+    /// Returns whether the node shows neither CPUs nor memory, like dozens on a Grace machine.
     pub fn is_empty(&self) -> bool {
-        !self.has_cpus() && !self.ram.total_bytes.as_ref().is_ok_and(|bytes| *bytes > 0)
+        let has_memory = matches!(self.ram.total_bytes, Ok(bytes) if bytes > 0);
+        !self.has_cpus() && !has_memory
     }
 }
 
-/// What confines a process. `None` restricts nothing.
+/// The limits that confine a process. A limit that is `None` restricts nothing.
 #[derive(Clone, Debug)]
 pub struct Limits {
     pub cpus: Reading<Option<CpuSet>>,
     pub memory_nodes: Reading<Option<NodeSet>>,
+    /// The CPU time that it may use, as a number of PUs.
     pub quota_pus: Reading<Option<f64>>,
 }
 
 impl Limits {
+    /// The limits of a process that nothing confines.
     pub const NONE: Self = Self {
         cpus: Ok(None),
         memory_nodes: Ok(None),
         quota_pus: Ok(None),
     };
 
+    /// Returns limits that are all missing for the same reason.
     pub fn unread(gap: Gap) -> Self {
         Self {
             cpus: Err(gap.clone()),

@@ -6,17 +6,23 @@ use serde::{Deserialize, Serialize};
 
 use super::ParseError;
 
-/// Eight times the kernel's largest `NR_CPUS`; it keeps a corrupt range from filling memory.
+/// The limit keeps a corrupt range from filling memory. It is eight times the largest `NR_CPUS`.
 const ID_LIMIT: u32 = 65_536;
+/// Each comma-separated group of a mask has this many bits.
+const MASK_GROUP_BITS: u32 = 32;
+const WORD_BITS: u32 = u64::BITS;
 
 pub type CpuSet = IdSet;
 pub type NodeSet = IdSet;
 
-/// A bitmap without trailing zero words, so that equal sets compare equal.
+/// A set of ids below 65,536.
+///
+/// It is a bitmap without trailing zero words, so that equal sets compare equal.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IdSet(Vec<u64>);
 
 impl IdSet {
+    /// Returns the set of a bitmap in which id 0 is the lowest bit of the first word.
     pub fn from_words(mut words: Vec<u64>) -> Self {
         while words.last() == Some(&0) {
             words.pop();
@@ -24,31 +30,31 @@ impl IdSet {
         Self(words)
     }
 
+    /// Parses a mask such as `ff,0000000f`, whose last group holds the lowest ids.
     pub fn from_mask(text: &str) -> Result<Self, ParseError> {
         let mut set = Self::default();
-        for (position, group) in (0..).step_by(32).zip(text.trim().rsplit(',')) {
-            let bits = u32::from_str_radix(group, 16)
-                .ok()
-                .filter(|_| position < ID_LIMIT);
-            let bits = bits.ok_or_else(|| ParseError::new(text, "a hexadecimal CPU mask"))?;
-            set.extend(
-                (0..32)
-                    .filter(|bit| bits >> bit & 1 == 1)
-                    .map(|bit| position + bit),
-            );
+        let mut first_id = 0;
+        for group in text.trim().rsplit(',') {
+            let bits = match u32::from_str_radix(group, 16) {
+                Ok(bits) if first_id < ID_LIMIT => bits,
+                _ => return Err(ParseError::new(text, "a hexadecimal CPU mask")),
+            };
+            set.extend(ids_in_word(bits.into(), first_id));
+            first_id += MASK_GROUP_BITS;
         }
         Ok(set)
     }
 
-    /// The bitmap as the kernel's affinity and memory policy calls take it.
+    /// Returns the bitmap as the kernel's affinity and memory policy calls take it.
     pub fn words(&self) -> &[u64] {
         &self.0
     }
 
     pub fn contains(&self, id: u32) -> bool {
-        self.0
-            .get(id as usize / 64)
-            .is_some_and(|word| word >> (id % 64) & 1 == 1)
+        match self.0.get((id / WORD_BITS) as usize) {
+            Some(word) => word & (1 << (id % WORD_BITS)) != 0,
+            None => false,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -59,16 +65,10 @@ impl IdSet {
         self.0.iter().map(|word| word.count_ones() as usize).sum()
     }
 
+    /// Returns the ids in ascending order.
     pub fn iter(&self) -> impl Iterator<Item = u32> + '_ {
-        let words = (0..)
-            .step_by(64)
-            .zip(&self.0)
-            .filter(|(_, word)| **word != 0);
-        words.flat_map(|(base, word)| {
-            (0..64)
-                .filter(move |bit| word >> bit & 1 == 1)
-                .map(move |bit| base + bit)
-        })
+        let words = self.0.iter().enumerate();
+        words.flat_map(|(index, word)| ids_in_word(*word, index as u32 * WORD_BITS))
     }
 
     pub fn intersection(&self, other: &Self) -> Self {
@@ -88,25 +88,49 @@ impl IdSet {
         self.0.iter().zip(&other.0).any(|(a, b)| a & b != 0)
     }
 
+    pub fn is_subset(&self, other: &Self) -> bool {
+        self.difference(other).is_empty()
+    }
+
+    /// Adds an id, unless it is too large for a set.
+    pub fn insert(&mut self, id: u32) {
+        if id < ID_LIMIT {
+            self.insert_range(id, id);
+        }
+    }
+
+    /// Adds the ids from `first` to `last` a word at a time, so that a long range stays cheap.
     fn insert_range(&mut self, first: u32, last: u32) {
-        let words = first as usize / 64..=last as usize / 64;
-        self.0.resize(self.0.len().max(words.end() + 1), 0);
-        for word in words.clone() {
-            let low = if word == *words.start() {
-                first % 64
-            } else {
-                0
-            };
-            let high = if word == *words.end() { last % 64 } else { 63 };
-            self.0[word] |= (u64::MAX << low) & (u64::MAX >> (63 - high));
+        let first_word = (first / WORD_BITS) as usize;
+        let last_word = (last / WORD_BITS) as usize;
+        if self.0.len() <= last_word {
+            self.0.resize(last_word + 1, 0);
+        }
+        for word in first_word..=last_word {
+            let mut bits = u64::MAX;
+            if word == first_word {
+                bits &= u64::MAX << (first % WORD_BITS);
+            }
+            if word == last_word {
+                bits &= u64::MAX >> (WORD_BITS - 1 - last % WORD_BITS);
+            }
+            self.0[word] |= bits;
         }
     }
 }
 
+/// Returns the id of each set bit of a word whose lowest bit stands for `first_id`.
+fn ids_in_word(word: u64, first_id: u32) -> impl Iterator<Item = u32> {
+    let bits_in_use = WORD_BITS - word.leading_zeros();
+    (0..bits_in_use)
+        .filter(move |bit| word & (1 << bit) != 0)
+        .map(move |bit| first_id + bit)
+}
+
 impl Extend<u32> for IdSet {
     fn extend<I: IntoIterator<Item = u32>>(&mut self, ids: I) {
-        for id in ids.into_iter().filter(|id| *id < ID_LIMIT) {
-            self.insert_range(id, id);
+        for id in ids {
+            self.insert(id);
         }
     }
 }
@@ -122,21 +146,24 @@ impl FromIterator<u32> for IdSet {
 impl FromStr for IdSet {
     type Err = ParseError;
 
+    /// Parses a list such as `0-3,8`. An empty text is the empty set.
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let mut set = Self::default();
         let list = text.trim();
-        for range in list.split(',').filter(|_| !list.is_empty()) {
+        if list.is_empty() {
+            return Ok(set);
+        }
+        for range in list.split(',') {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
-            match (first.trim().parse(), last.trim().parse()) {
-                (Ok(first), Ok(last)) if first <= last && last < ID_LIMIT => {
-                    set.insert_range(first, last)
-                }
-                _ => {
-                    return Err(ParseError::new(
-                        range,
-                        "an id or a range of ids below 65536",
-                    ));
-                }
+            if let Ok(first) = first.trim().parse()
+                && let Ok(last) = last.trim().parse()
+                && first <= last
+                && last < ID_LIMIT
+            {
+                set.insert_range(first, last);
+            } else {
+                let expected = "an id or a range of ids below 65536";
+                return Err(ParseError::new(range, expected));
             }
         }
         Ok(set)
@@ -144,6 +171,7 @@ impl FromStr for IdSet {
 }
 
 impl fmt::Display for IdSet {
+    /// Writes a list such as `0-3,8`.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut ids = self.iter().peekable();
         while let Some(first) = ids.next() {

@@ -1,38 +1,79 @@
 //! What was read about the PCI bus.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, ops::RangeInclusive, sync::Arc};
 
 use super::{CpuSet, NodeId, PciAddress};
 
+// These are vendor ids.
 const NVIDIA: u16 = 0x10de;
-const AMD: u16 = 0x1002;
+const AMD_GRAPHICS: u16 = 0x1002;
+const AMD: u16 = 0x1022;
 const INTEL: u16 = 0x8086;
 
+// These are base classes, which are the upper byte of a class.
+const NETWORK: u16 = 0x02;
+const DISPLAY: u16 = 0x03;
+const PROCESSOR: u16 = 0x0b;
+const SERIAL_BUS: u16 = 0x0c;
+const ACCELERATOR: u16 = 0x12;
+
+// These are classes, each a base class and a subclass.
+const CONTROLLER_3D: u16 = 0x0302;
+const OTHER_BRIDGE: u16 = 0x0680;
+const CO_PROCESSOR: u16 = 0x0b40;
+const INFINIBAND: u16 = 0x0c06;
+const PROCESSING_ACCELERATOR: u16 = 0x1200;
+
+/// The device ids of the Rage XL and ES1000, which are management displays like ASPEED's.
+const AMD_MANAGEMENT_DISPLAYS: [u16; 3] = [0x4752, 0x515e, 0x5969];
+/// The device ids of Xeon Phi, which shares its class with crypto and queue engines.
+const XEON_PHI: RangeInclusive<u16> = 0x2250..=0x2264;
+
+/// The part that a PCI device plays in placing a job.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DeviceKind {
+    /// An NVIDIA GPU.
     Gpu,
     NvSwitch,
     Nic,
+    /// A GPU of another vendor, or another device that runs jobs.
     Accelerator,
-    /// No accelerator, but kept in case NVML names its address.
+    /// A display that is no accelerator. It is kept in case NVML names its address.
     Display,
 }
 
 impl DeviceKind {
-    /// `class` is the base class and subclass. Devices that play no part in placing a job have no kind.
+    /// Returns the kind of a device, or `None` if it plays no part in placing a job.
+    ///
+    /// `class` is the base class and the subclass.
     pub fn of(vendor: u16, device: u16, class: u16) -> Option<Self> {
-        match (vendor, device, class) {
-            (NVIDIA, _, 0x0300..=0x03ff) => Some(Self::Gpu),
-            (NVIDIA, _, 0x0680) => Some(Self::NvSwitch),
-            (_, _, 0x0200..=0x02ff | 0x0c06) => Some(Self::Nic),
-            // The Rage XL and ES1000 are management displays, like those of ASPEED and Matrox.
-            (AMD, 0x4752 | 0x515e | 0x5969, _) => Some(Self::Display),
-            (AMD | INTEL, _, 0x0300..=0x03ff) | (_, _, 0x0302 | 0x1200) => Some(Self::Accelerator),
-            // Xeon Phi shares the co-processor class with crypto and queue engines.
-            (INTEL, 0x2250..=0x2264, 0x0b40) => Some(Self::Accelerator),
-            (_, _, 0x0300..=0x03ff) => Some(Self::Display),
-            _ => None,
+        let base_class = class >> 8;
+        let is_display = base_class == DISPLAY;
+        let is_accelerator = (is_display && matches!(vendor, AMD_GRAPHICS | INTEL))
+            || matches!(class, CONTROLLER_3D | PROCESSING_ACCELERATOR)
+            || (vendor == INTEL && class == CO_PROCESSOR && XEON_PHI.contains(&device));
+        if vendor == NVIDIA && is_display {
+            Some(Self::Gpu)
+        } else if vendor == NVIDIA && class == OTHER_BRIDGE {
+            Some(Self::NvSwitch)
+        } else if base_class == NETWORK || class == INFINIBAND {
+            Some(Self::Nic)
+        } else if vendor == AMD_GRAPHICS && AMD_MANAGEMENT_DISPLAYS.contains(&device) {
+            Some(Self::Display)
+        } else if is_accelerator {
+            Some(Self::Accelerator)
+        } else if is_display {
+            Some(Self::Display)
+        } else {
+            None
         }
+    }
+
+    /// Returns whether a device of this class may have a kind, so that its ids are worth reading.
+    pub fn is_possible_for(class: u16) -> bool {
+        let base_class = class >> 8;
+        class == OTHER_BRIDGE
+            || [NETWORK, DISPLAY, PROCESSOR, SERIAL_BUS, ACCELERATOR].contains(&base_class)
     }
 }
 
@@ -42,20 +83,25 @@ pub struct PciDevice {
     pub address: PciAddress,
     pub kind: DeviceKind,
     pub vendor: u16,
-    /// Equal for the devices below one host bridge.
+    /// A name that all devices below one host bridge share.
     pub host_bridge: Option<String>,
-    /// From the root port down to the device.
+    /// The bridges on the way to the device, from the root port down.
     pub bridges: Vec<PciAddress>,
+    /// The node that the firmware gives it, which may not exist.
     pub node: Option<NodeId>,
+    /// The CPUs next to it. The kernel names all CPUs if it does not know.
     pub local_cpus: Option<CpuSet>,
+    /// A NIC's RDMA devices, such as `mlx5_0`.
     pub rdma_names: Vec<String>,
+    /// A NIC's network interfaces, such as `eth0`.
     pub net_names: Vec<String>,
 }
 
 impl PciDevice {
+    /// Returns the vendor's name if it is a known one, and else its id in hexadecimal.
     pub fn vendor_name(&self) -> String {
         match self.vendor {
-            AMD | 0x1022 => "amd".into(),
+            AMD | AMD_GRAPHICS => "amd".into(),
             INTEL => "intel".into(),
             NVIDIA => "nvidia".into(),
             other => format!("{other:04x}"),
@@ -63,36 +109,46 @@ impl PciDevice {
     }
 }
 
-/// The part of a GPU's place on the bus that can change at any time.
+/// Which driver has a GPU, and whether it responds. Unlike its place, this can change at any time.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Binding {
-    /// Bound to NVIDIA's driver, or to none.
+    /// It is bound to NVIDIA's driver, or to none.
     Usual,
     /// Its configuration space reads all ones, as when it has fallen off the bus.
     Unresponsive,
+    /// It is set aside for a virtual machine.
     Vfio,
+    /// It is bound to a driver such as nouveau.
     OtherDriver,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Bus {
+    /// The devices that have a [`DeviceKind`].
     pub devices: Arc<BTreeMap<PciAddress, PciDevice>>,
+    /// The binding of each NVIDIA GPU among them.
     pub gpus: BTreeMap<PciAddress, Binding>,
 }
 
 /// The path between two devices, in the terms of `nvidia-smi topo`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Link {
+    /// This many NVLinks, direct or through NVSwitch.
     NvLink(u8),
+    /// One PCIe switch.
     Pix,
+    /// Several PCIe switches.
     Pxb,
+    /// One host bridge.
     Phb,
+    /// Host bridges of one NUMA node.
     Node,
+    /// Across NUMA nodes, or where a node is unknown.
     Sys,
 }
 
 impl Link {
-    /// Smaller is closer.
+    /// Returns a number that orders links from the closest to the farthest.
     pub fn distance(self) -> u16 {
         match self {
             Self::NvLink(links) => 255 - u16::from(links),
@@ -107,13 +163,13 @@ impl Link {
 
 impl fmt::Display for Link {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::NvLink(links) => return write!(f, "NV{links}"),
-            Self::Pix => "PIX",
-            Self::Pxb => "PXB",
-            Self::Phb => "PHB",
-            Self::Node => "NODE",
-            Self::Sys => "SYS",
-        })
+        match self {
+            Self::NvLink(links) => write!(f, "NV{links}"),
+            Self::Pix => f.write_str("PIX"),
+            Self::Pxb => f.write_str("PXB"),
+            Self::Phb => f.write_str("PHB"),
+            Self::Node => f.write_str("NODE"),
+            Self::Sys => f.write_str("SYS"),
+        }
     }
 }
