@@ -1,43 +1,68 @@
 //! The cpuset, affinity mask and CPU quota of a process.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use procfs::{FromBufRead, MountEntry, ProcessCGroups};
-
+use super::cgroup_folders::{Folders, Membership};
 use crate::model::{IdSet, Limits, Reading};
 use crate::read::files;
 
-/// A Kubernetes node can have thousands of mounts.
-const MOUNTS_MAX_BYTES: u64 = 16 << 20;
-
-/// A process's cgroup and its ancestors up to the mount point, nearest first. In a container the mount point may be the
-/// cgroup itself; the folders below it then do not exist, and are passed over.
-type Chain = Reading<Vec<PathBuf>>;
-
-struct Chains {
-    cpuset: Chain,
-    cpu: Chain,
+/// Where the kernel states which CPUs, or which memory nodes, a process may use.
+struct Resource {
+    /// The key of the mask in `/proc/PID/status`.
+    mask_key: &'static str,
+    /// The files of a cpuset, in order of preference. Under v1 the configured set comes before the
+    /// effective one, as in hwloc. Where the effective one is smaller, so is the mask.
+    cpuset_files: [&'static str; 4],
 }
 
+const CPUS: Resource = Resource {
+    mask_key: "Cpus_allowed",
+    cpuset_files: [
+        "cpuset.cpus.effective",
+        "cpuset.cpus",
+        "cpus",
+        "cpuset.effective_cpus",
+    ],
+};
+
+const MEMORY_NODES: Resource = Resource {
+    mask_key: "Mems_allowed",
+    cpuset_files: [
+        "cpuset.mems.effective",
+        "cpuset.mems",
+        "mems",
+        "cpuset.effective_mems",
+    ],
+};
+
+/// Reads the limits of one process.
 pub struct CgroupReader {
     root: PathBuf,
     /// The process's folder in `proc`.
     process: PathBuf,
+    /// A process that was named by its PID must exist, whereas a capture may lack `proc/self`.
     must_exist: bool,
-    /// With the text of the files that place the process.
-    located: Option<([Option<String>; 2], Chains)>,
+    cache: Option<Cache>,
+}
+
+/// The mount table can be large, so it is read again only when the process changes its cgroups.
+struct Cache {
+    membership: Membership,
+    folders: Folders,
 }
 
 impl CgroupReader {
+    /// Without a `pid`, it reads the limits of this process.
     pub fn new(root: &Path, pid: Option<u32>) -> Self {
-        let process = root
-            .join("proc")
-            .join(pid.map_or("self".into(), |pid| pid.to_string()));
+        let process = match pid {
+            Some(pid) => root.join(format!("proc/{pid}")),
+            None => root.join("proc/self"),
+        };
         Self {
             root: root.into(),
             process,
             must_exist: pid.is_some(),
-            located: None,
+            cache: None,
         }
     }
 
@@ -49,170 +74,128 @@ impl CgroupReader {
         if self.must_exist && !self.process.is_dir() {
             return Err(files::failed(&self.process, "no such process"));
         }
-        let file = |name: &str| files::optional(files::text(&self.process.join(name)));
-        let (status, place) = (file("status"), [file("cgroup")?, file("cpuset")?]);
-        let chains = match self.located.take() {
-            Some((then, chains)) if then == place => chains,
-            _ => self.locate(place[0].as_deref(), place[1].as_deref())?,
+        let status = files::optional(files::text(&self.process.join("status")));
+        let membership = Membership::read(&self.process)?;
+        let folders = match self.cache.take() {
+            Some(cache) if cache.membership == membership => cache.folders,
+            _ => Folders::find(&self.root, &self.process, &membership)?,
         };
-        let allowed = |key: &str, names: [&str; 4]| {
-            let mask = status
-                .clone()?
-                .map_or(Ok(None), |status| mask(&self.process, &status, key))?;
-            // The kernel keeps the mask within the cpuset, so the mask is enough where the cgroup is out of sight.
-            let cpuset = match &chains.cpuset {
-                Err(_) if mask.is_some() => None,
-                chain => cpuset(chain.as_ref().map_err(Clone::clone)?, names)?,
-            };
-            Ok(mask
-                .into_iter()
-                .chain(cpuset)
-                .reduce(|a, b| a.intersection(&b)))
-        };
-        // Under v1 this goes by the configured set, as hwloc does. Where the effective one is smaller, so is the mask.
         let limits = Limits {
-            cpus: allowed(
-                "Cpus_allowed",
-                [
-                    "cpuset.cpus.effective",
-                    "cpuset.cpus",
-                    "cpus",
-                    "cpuset.effective_cpus",
-                ],
-            ),
-            memory_nodes: allowed(
-                "Mems_allowed",
-                [
-                    "cpuset.mems.effective",
-                    "cpuset.mems",
-                    "mems",
-                    "cpuset.effective_mems",
-                ],
-            ),
-            quota_pus: chains.cpu.clone().and_then(|chain| smallest_quota(&chain)),
+            cpus: self.allowed(&CPUS, &status, &folders),
+            memory_nodes: self.allowed(&MEMORY_NODES, &status, &folders),
+            quota_pus: match &folders.cpu {
+                Ok(folders) => smallest_quota(folders),
+                Err(gap) => Err(gap.clone()),
+            },
         };
-        self.located = Some((place, chains));
+        self.cache = Some(Cache {
+            membership,
+            folders,
+        });
         Ok(limits)
     }
 
-    fn locate(&self, cgroups: Option<&str>, cpuset: Option<&str>) -> Reading<Chains> {
-        let path = self.root.join("proc/mounts");
-        let mounts =
-            files::optional(files::text_up_to(&path, MOUNTS_MAX_BYTES))?.unwrap_or_default();
-        let mounts = mounts
-            .lines()
-            .filter(|line| line.contains("cgroup") || line.contains("cpuset"));
-        let mounts: Vec<MountEntry> = mounts
-            .flat_map(|line| Vec::from_buf_read(line.as_bytes()))
-            .flatten()
-            .collect();
-        let groups = ProcessCGroups::from_buf_read(cgroups.unwrap_or_default().trim().as_bytes());
-        let groups = groups
-            .map_err(|_| files::failed(&self.process.join("cgroup"), "malformed"))?
-            .0;
-        let chain = |controller: &str, otherwise: Option<&str>| {
-            let is_v1 = |mount: &&MountEntry| {
-                mount.fs_vfstype == controller
-                    || (mount.fs_vfstype == "cgroup" && mount.fs_mntops.contains_key(controller))
-            };
-            let (mount, group) = match mounts.iter().find(is_v1) {
-                Some(mount) => (
-                    Some(mount),
-                    groups
-                        .iter()
-                        .find(|g| g.controllers.iter().any(|c| c == controller)),
-                ),
-                None => (
-                    mounts.iter().find(|m| m.fs_vfstype == "cgroup2"),
-                    groups.iter().find(|g| g.hierarchy == 0),
-                ),
-            };
-            match (
-                mount,
-                group.map(|group| group.pathname.as_str()).or(otherwise),
-            ) {
-                (Some(mount), Some(group)) => self.chain(&mount.fs_file, group),
-                _ => Ok(Vec::new()),
-            }
+    /// Returns the ids that are in both the mask and the cpuset, or `None` if there is neither.
+    fn allowed(
+        &self,
+        resource: &Resource,
+        status: &Reading<Option<String>>,
+        folders: &Folders,
+    ) -> Reading<Option<IdSet>> {
+        let mask = match status {
+            Ok(Some(status)) => self.mask(resource, status)?,
+            Ok(None) => None,
+            Err(gap) => return Err(gap.clone()),
         };
-        Ok(Chains {
-            cpuset: chain("cpuset", cpuset),
-            cpu: chain("cpu", None),
+        let cpuset = match &folders.cpuset {
+            Ok(folders) => nearest_cpuset(resource, folders)?,
+            // The kernel keeps the mask within the cpuset, so the mask is enough where the cgroup
+            // is out of sight.
+            Err(_) if mask.is_some() => None,
+            Err(gap) => return Err(gap.clone()),
+        };
+        Ok(match (mask, cpuset) {
+            (Some(mask), Some(cpuset)) => Some(mask.intersection(&cpuset)),
+            (mask, cpuset) => mask.or(cpuset),
         })
     }
 
-    fn chain(&self, mount_point: &str, group: &str) -> Chain {
-        let group = Path::new(group.trim().trim_start_matches('/'));
-        if group.components().any(|part| part == Component::ParentDir) {
-            return Err(files::failed(
-                &self.process,
-                "its cgroup is outside our cgroup namespace",
-            ));
+    /// Returns the mask that a `status` file has as a list or, on old kernels, in hexadecimal.
+    fn mask(&self, resource: &Resource, status: &str) -> Reading<Option<IdSet>> {
+        let key = resource.mask_key;
+        let parsed = if let Some(list) = files::field(status, &format!("{key}_list")) {
+            list.parse()
+        } else if let Some(hexadecimal) = files::field(status, key) {
+            IdSet::from_mask(hexadecimal)
+        } else {
+            return Ok(None);
+        };
+        match parsed {
+            Ok(mask) => Ok(Some(mask)),
+            Err(error) => Err(files::failed(&self.process.join("status"), error)),
         }
-        let top = self.root.join(mount_point.trim_start_matches('/'));
-        Ok(group
-            .ancestors()
-            .map(|ancestor| top.join(ancestor))
-            .collect())
     }
 }
 
-fn mask(process: &Path, status: &str, key: &str) -> Reading<Option<IdSet>> {
-    let list = files::field(status, &format!("{key}_list")).map(str::parse);
-    let set = list.or_else(|| files::field(status, key).map(IdSet::from_mask));
-    set.transpose()
-        .map_err(|error| files::failed(&process.join("status"), error))
-}
-
-/// The nearest cpuset that is stated; an empty one inherits. For a cgroup that is not there, the mask has to tell.
-fn cpuset(chain: &[PathBuf], names: [&str; 4]) -> Reading<Option<IdSet>> {
-    let chain = if chain.first().is_some_and(|own| own.is_dir()) {
-        chain
-    } else {
-        &[]
-    };
-    for path in chain
-        .iter()
-        .flat_map(|folder| names.map(|name| folder.join(name)))
-    {
-        if let Some(set) =
-            files::optional(files::parse::<IdSet>(&path))?.filter(|set| !set.is_empty())
-        {
-            return Ok(Some(set));
+/// Returns the cpuset of the nearest cgroup that states one. An empty one inherits its parent's.
+fn nearest_cpuset(resource: &Resource, folders: &[PathBuf]) -> Reading<Option<IdSet>> {
+    // If the process's own cgroup is not there, the other folders may not be its ancestors.
+    if !folders.first().is_some_and(|own| own.is_dir()) {
+        return Ok(None);
+    }
+    for folder in folders {
+        for name in resource.cpuset_files {
+            if let Some(set) = files::optional(files::parse::<IdSet>(&folder.join(name)))?
+                && !set.is_empty()
+            {
+                return Ok(Some(set));
+            }
         }
     }
     Ok(None)
 }
 
-fn smallest_quota(chain: &[PathBuf]) -> Reading<Option<f64>> {
-    let quotas: Vec<Option<f64>> = chain
-        .iter()
-        .map(|folder| quota(folder))
-        .collect::<Reading<_>>()?;
-    Ok(quotas.into_iter().flatten().reduce(f64::min))
+/// Returns the smallest quota of these cgroups, in PUs.
+fn smallest_quota(folders: &[PathBuf]) -> Reading<Option<f64>> {
+    let mut quotas = Vec::new();
+    for folder in folders {
+        if let Some(quota) = quota(folder)? {
+            quotas.push(quota);
+        }
+    }
+    Ok(quotas.into_iter().reduce(f64::min))
 }
 
+/// Returns the quota of one cgroup in PUs, or `None` if it has none.
 fn quota(folder: &Path) -> Reading<Option<f64>> {
-    let file = |name: &str| files::optional(files::text(&folder.join(name)));
-    let text = match file("cpu.max")? {
-        Some(v2) => v2,
-        None => match file("cpu.cfs_quota_us")? {
-            Some(v1) if v1.trim() != "-1" => {
-                format!("{v1} {}", file("cpu.cfs_period_us")?.unwrap_or_default())
-            }
-            _ => return Ok(None),
-        },
+    let Some(text) = quota_and_period(folder)? else {
+        return Ok(None);
     };
     let words: Vec<&str> = text.split_whitespace().collect();
-    match (
-        words.first(),
-        &words
-            .iter()
-            .map(|word| word.parse::<u64>().ok())
-            .collect::<Vec<_>>()[..],
-    ) {
-        (Some(&"max"), _) => Ok(None),
-        (_, &[Some(quota), Some(period @ 1..)]) => Ok(Some(quota as f64 / period as f64)),
-        _ => Err(files::failed(folder, "malformed CPU quota")),
+    if words.first() == Some(&"max") {
+        return Ok(None);
+    }
+    if let [quota, period] = words[..]
+        && let Ok(quota) = quota.parse::<u64>()
+        && let Ok(period) = period.parse::<u64>()
+        && period > 0
+    {
+        return Ok(Some(quota as f64 / period as f64));
+    }
+    Err(files::failed(folder, "malformed CPU quota"))
+}
+
+/// Returns the text of v2's `cpu.max`, which is `QUOTA PERIOD`, or v1's two files in that form.
+fn quota_and_period(folder: &Path) -> Reading<Option<String>> {
+    let read = |name: &str| files::optional(files::text(&folder.join(name)));
+    if let Some(text) = read("cpu.max")? {
+        return Ok(Some(text));
+    }
+    match read("cpu.cfs_quota_us")? {
+        Some(quota) if quota.trim() != "-1" => {
+            let period = read("cpu.cfs_period_us")?.unwrap_or_default();
+            Ok(Some(format!("{quota} {period}")))
+        }
+        _ => Ok(None),
     }
 }

@@ -1,4 +1,6 @@
-//! The NUMA nodes that are a GPU's memory. The driver serves these files and can block, so they are a source of their own.
+//! The NUMA nodes that are a GPU's memory.
+//!
+//! The driver serves these files and can block, so they are a source of their own.
 
 use std::path::{Path, PathBuf};
 
@@ -6,8 +8,10 @@ use crate::model::{NodeSet, Reading};
 use crate::read::files;
 
 pub struct GpuNodeReader {
+    /// The driver's folder, which has an entry for each card.
     folder: PathBuf,
-    loaded_for: NodeSet,
+    /// The candidates for which `nodes` was read.
+    candidates: NodeSet,
     nodes: NodeSet,
 }
 
@@ -15,24 +19,34 @@ impl GpuNodeReader {
     pub fn new(root: &Path) -> Self {
         Self {
             folder: root.join("proc/driver/nvidia/gpus"),
-            loaded_for: NodeSet::default(),
+            candidates: NodeSet::default(),
             nodes: NodeSet::default(),
         }
     }
 
-    /// `candidates` are the nodes with memory and no CPUs; the answer changes only with them.
+    /// Returns the nodes that are a GPU's memory.
+    ///
+    /// `candidates` are the nodes with memory and no CPUs. The driver is asked only if they change.
     pub fn read(&mut self, candidates: NodeSet) -> Reading<NodeSet> {
-        if candidates != self.loaded_for {
-            let mut nodes = NodeSet::default();
-            for card in files::optional(files::names(&self.folder))?.unwrap_or_default() {
-                let status =
-                    files::optional(files::text(&self.folder.join(card).join("numa_status")))?;
-                nodes.extend(
-                    status.and_then(|status| files::field(&status, "Node")?.parse::<u32>().ok()),
-                );
-            }
-            (self.loaded_for, self.nodes) = (candidates, nodes);
+        if candidates != self.candidates {
+            self.nodes = self.load()?;
+            self.candidates = candidates;
         }
         Ok(self.nodes.clone())
+    }
+
+    fn load(&self) -> Reading<NodeSet> {
+        let cards = files::optional(files::names(&self.folder))?.unwrap_or_default();
+        let mut nodes = NodeSet::default();
+        for card in cards {
+            let path = self.folder.join(card).join("numa_status");
+            if let Some(status) = files::optional(files::text(&path))?
+                && let Some(node) = files::field(&status, "Node")
+                && let Ok(node) = node.parse()
+            {
+                nodes.insert(node);
+            }
+        }
+        Ok(nodes)
     }
 }

@@ -1,58 +1,71 @@
-//! RAM figures from a `meminfo` file. procfs fails whole on a missing field and cannot parse a node's file.
+//! RAM figures from a `meminfo` file.
+//!
+//! procfs is not used, because it fails whole on a missing field and cannot parse a node's file.
 
 use std::path::Path;
 
 use crate::model::{Gap, Ram, Reading};
 use crate::read::files;
 
-/// The value of a line such as `Node 0 MemFree:  1024 kB`.
-fn bytes(path: &Path, text: &str, key: &str) -> Reading<u64> {
-    let named = |name: &str| {
-        name.strip_suffix(key)
-            .is_some_and(|rest| rest.is_empty() || rest.ends_with(' '))
-    };
-    let (_, value) = text
-        .lines()
-        .filter_map(|line| line.split_once(':'))
-        .find(|(name, _)| named(name))
-        .ok_or(Gap::Unsupported)?;
-    // Without its unit, the number may have been cut short.
-    let kibibytes = value
-        .trim()
-        .strip_suffix("kB")
-        .and_then(|number| number.trim().parse::<u64>().ok());
-    kibibytes
-        .and_then(|n| n.checked_mul(1024))
-        .ok_or_else(|| files::failed(path, format_args!("{key} is not a size in kB")))
-}
-
+/// Reads the `meminfo` file of the machine or of one node.
 pub fn read(path: &Path) -> Ram {
-    let text = match files::required(path, files::text(path)) {
-        Ok(text) => text,
+    let meminfo = match files::required(path, files::text(path)) {
+        Ok(text) => Meminfo { path, text },
         Err(gap) => return Ram::unread(gap),
     };
-    let get = |key: &str| bytes(path, &text, key);
-    let total_bytes = files::optional(get("MemTotal"))
-        .and_then(|total| total.ok_or_else(|| files::failed(path, "no MemTotal")));
-    // The kernel estimates only for the whole machine. This is its sum, without its watermark reserves.
-    let estimate = |_| {
-        let slab = get("KReclaimable").or_else(|_| get("SReclaimable"))?;
-        let parts = [
-            get("MemFree")?,
-            get("Active(file)")?,
-            get("Inactive(file)")?,
-            slab,
-        ];
-        Ok(parts
-            .into_iter()
-            .fold(0, u64::saturating_add)
-            .min(total_bytes.clone()?))
-    };
-    let available_bytes =
-        files::optional(get("MemAvailable")).and_then(|kernel| kernel.ok_or(()).or_else(estimate));
     Ram {
-        available_bytes,
-        free_bytes: get("MemFree"),
-        total_bytes,
+        total_bytes: meminfo.total_bytes(),
+        free_bytes: meminfo.bytes("MemFree"),
+        available_bytes: meminfo.available_bytes(),
     }
+}
+
+struct Meminfo<'a> {
+    path: &'a Path,
+    text: String,
+}
+
+impl Meminfo<'_> {
+    fn total_bytes(&self) -> Reading<u64> {
+        match self.bytes("MemTotal") {
+            Err(Gap::Unsupported) => Err(files::failed(self.path, "no MemTotal")),
+            reading => reading,
+        }
+    }
+
+    fn available_bytes(&self) -> Reading<u64> {
+        if let Some(estimate) = files::optional(self.bytes("MemAvailable"))? {
+            return Ok(estimate);
+        }
+        // The kernel estimates only for the whole machine. This is the same sum, without the
+        // reserves that the kernel subtracts.
+        let mut sum = self
+            .bytes("KReclaimable")
+            .or_else(|_| self.bytes("SReclaimable"))?;
+        for key in ["MemFree", "Active(file)", "Inactive(file)"] {
+            sum = sum.saturating_add(self.bytes(key)?);
+        }
+        Ok(sum.min(self.total_bytes()?))
+    }
+
+    /// Returns the size on a line such as `MemFree:  1024 kB` or `Node 0 MemFree:  1024 kB`.
+    fn bytes(&self, key: &str) -> Reading<u64> {
+        for line in self.text.lines() {
+            if let Some((label, value)) = line.split_once(':')
+                && label.rsplit(' ').next() == Some(key)
+            {
+                return parse_size(value).ok_or_else(|| {
+                    files::failed(self.path, format_args!("{key} is not a size in kB"))
+                });
+            }
+        }
+        Err(Gap::Unsupported)
+    }
+}
+
+/// Returns the bytes in a text such as `1024 kB`. Without its unit, a number may be cut short.
+fn parse_size(text: &str) -> Option<u64> {
+    let number = text.trim().strip_suffix("kB")?;
+    let kibibytes: u64 = number.trim().parse().ok()?;
+    kibibytes.checked_mul(1024)
 }

@@ -1,6 +1,7 @@
 //! CPUs, NUMA nodes, RAM, cgroups and the PCI bus, from the kernel or from an hwloc export.
 
 pub mod cgroup;
+mod cgroup_folders;
 pub mod gpu_nodes;
 pub mod hwloc;
 pub mod memory;
@@ -11,3 +12,4 @@ mod online;
 pub mod pci;
 mod siblings;
 pub mod xml;
+mod xml_sample;

@@ -1,8 +1,12 @@
-//! Stands in for libudev, which a static hwloc uses only to describe disks. hwloc goes without when `udev_new` fails.
+//! Stands in for libudev, which a static hwloc uses only to describe disks.
+//!
+//! hwloc does without udev when `udev_new` returns null.
 
-macro_rules! fail {
+/// Defines C functions with these names, which all return null.
+macro_rules! define_returning_null {
     ($($name:ident),*) => {$(
-        // SAFETY: libudev is not linked, so the names are free. C callers may pass arguments that a function ignores.
+        // SAFETY: libudev is not linked, so nothing else has these names. The C calling convention
+        // lets a function ignore the arguments that it is passed.
         #[unsafe(no_mangle)]
         extern "C" fn $name() -> *const std::ffi::c_void {
             std::ptr::null()
@@ -10,7 +14,7 @@ macro_rules! fail {
     )*};
 }
 
-fail!(
+define_returning_null!(
     udev_new,
     udev_unref,
     udev_device_new_from_subsystem_sysname,

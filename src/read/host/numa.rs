@@ -1,4 +1,6 @@
-//! NUMA nodes from sysfs. hwloc hides GPU-memory nodes and lends CPUs to nodes without any, so it is not asked.
+//! NUMA nodes, from sysfs.
+//!
+//! hwloc is not asked, because it hides GPU-memory nodes and gives CPUs to nodes that have none.
 
 use std::path::{Path, PathBuf};
 
@@ -7,20 +9,21 @@ use super::{
     memory,
     online::{NODES, online_cpus},
 };
-use crate::model::{CpuSet, Gap, HugePages, Node, NodeId, NodeSet, Ram, Reading, failure};
+use crate::model::{CpuSet, Gap, HugePages, Node, NodeId, NodeSet, Reading, failure};
 use crate::read::files;
 
-/// What changes only when CPUs or nodes come and go.
-struct Fixed {
-    node: Node,
-    folder: PathBuf,
-    huge_page_sizes_kib: Vec<u64>,
-}
-
+/// Reads the nodes' memory each time, and their layout only when CPUs or nodes come or go.
 pub struct NumaReader {
     root: PathBuf,
-    loaded_for: Option<(NodeSet, Reading<CpuSet>)>,
-    fixed: Vec<Fixed>,
+    /// What was online when `layouts` was read. It is `None` if they must be read again.
+    loaded_for: Option<Online>,
+    layouts: Vec<NodeLayout>,
+}
+
+#[derive(PartialEq)]
+struct Online {
+    nodes: NodeSet,
+    cpus: Reading<CpuSet>,
 }
 
 impl NumaReader {
@@ -28,119 +31,138 @@ impl NumaReader {
         Self {
             root: root.into(),
             loaded_for: None,
-            fixed: Vec::new(),
+            layouts: Vec::new(),
         }
     }
 
+    /// Returns the online nodes, by id.
     pub fn read(&mut self) -> Reading<Vec<Node>> {
-        let online = (
-            online_nodes(&self.root)?,
-            online_cpus(&self.root).map(|online| online.ids),
-        );
-        let flat = online.0.is_empty();
-        if self.loaded_for.as_ref() != Some(&online) {
-            self.fixed = self.load(&online.0, &online.1)?;
-            let whole = self
-                .fixed
-                .iter()
-                .all(|f| failure(&f.node.cpus).is_none() && failure(&f.node.distances).is_none());
-            self.loaded_for = whole.then_some(online);
-        }
-        let node = |fixed: &Fixed| Node {
-            ram: memory::read(&if flat {
-                self.root.join("proc/meminfo")
-            } else {
-                fixed.folder.join("meminfo")
-            }),
-            huge_pages: fixed
-                .huge_page_sizes_kib
-                .iter()
-                .filter_map(|kib| huge_pages(&fixed.folder, *kib))
-                .collect(),
-            ..fixed.node.clone()
+        let online = Online {
+            nodes: online_nodes(&self.root)?,
+            cpus: online_cpus(&self.root).map(|cpus| cpus.ids),
         };
-        Ok(self.fixed.iter().map(node).collect())
+        if self.loaded_for.as_ref() != Some(&online) {
+            self.layouts = self.load(&online)?;
+            let is_complete = self.layouts.iter().all(NodeLayout::is_complete);
+            self.loaded_for = is_complete.then_some(online);
+        }
+        Ok(self.layouts.iter().map(NodeLayout::read_node).collect())
     }
 
-    fn load(&self, nodes: &NodeSet, online_cpus: &Reading<CpuSet>) -> Reading<Vec<Fixed>> {
-        if nodes.is_empty() {
+    fn load(&self, online: &Online) -> Reading<Vec<NodeLayout>> {
+        if online.nodes.is_empty() {
             // A kernel without NUMA treats the machine as node 0.
-            return Ok(vec![fixed(
-                NodeId(0),
-                self.root.join("sys/kernel/mm"),
-                online_cpus.clone(),
-                Err(Gap::Unsupported),
-            )?]);
+            return Ok(vec![NodeLayout {
+                id: NodeId(0),
+                cpus: online.cpus.clone(),
+                distances: Err(Gap::Unsupported),
+                meminfo: self.root.join("proc/meminfo"),
+                pools: huge_page_pools(&self.root.join("sys/kernel/mm/hugepages"))?,
+            }]);
         }
-        let load = |id: u32| {
+        let mut layouts = Vec::new();
+        for id in online.nodes.iter() {
             let folder = self.root.join(NODES).join(format!("node{id}"));
-            let cpus = node_cpus(&folder)
-                .and_then(|cpus| Ok(cpus.intersection(online_cpus.as_ref().map_err(Gap::clone)?)));
-            let distances = distances(&folder, nodes);
-            fixed(NodeId(id), folder, cpus, distances)
-        };
-        nodes.iter().map(load).collect()
+            layouts.push(NodeLayout {
+                id: NodeId(id),
+                cpus: node_cpus(&folder, online),
+                distances: distances(&folder, &online.nodes),
+                meminfo: folder.join("meminfo"),
+                pools: huge_page_pools(&folder.join("hugepages"))?,
+            });
+        }
+        Ok(layouts)
     }
 }
 
-fn fixed(
+/// The facts of a node that change only when CPUs or nodes come or go.
+struct NodeLayout {
     id: NodeId,
-    folder: PathBuf,
     cpus: Reading<CpuSet>,
     distances: Reading<Vec<(NodeId, u64)>>,
-) -> Reading<Fixed> {
-    let pools = files::optional(files::names(&folder.join("hugepages")))?.unwrap_or_default();
-    let size = |name: &String| {
-        name.strip_prefix("hugepages-")?
-            .strip_suffix("kB")?
-            .parse()
-            .ok()
-    };
-    let node = Node {
-        id,
-        cpus,
-        ram: Ram::unread(Gap::Late),
-        huge_pages: Vec::new(),
-        distances,
-    };
-    Ok(Fixed {
-        node,
-        folder,
-        huge_page_sizes_kib: pools.iter().filter_map(size).collect(),
-    })
+    meminfo: PathBuf,
+    pools: Vec<HugePagePool>,
 }
 
-fn node_cpus(folder: &Path) -> Reading<CpuSet> {
+impl NodeLayout {
+    /// Returns whether no file failed to be read, so that the layout can be cached.
+    fn is_complete(&self) -> bool {
+        failure(&self.cpus).is_none() && failure(&self.distances).is_none()
+    }
+
+    /// Returns the node with its present memory figures.
+    fn read_node(&self) -> Node {
+        Node {
+            id: self.id,
+            cpus: self.cpus.clone(),
+            ram: memory::read(&self.meminfo),
+            huge_pages: self.pools.iter().filter_map(HugePagePool::read).collect(),
+            distances: self.distances.clone(),
+        }
+    }
+}
+
+/// Returns a node's online CPUs. Its own list may also name offline ones.
+fn node_cpus(folder: &Path, online: &Online) -> Reading<CpuSet> {
     let list = folder.join("cpulist");
-    let mask = || {
-        files::required(
-            &list,
-            files::parse_with(&folder.join("cpumap"), CpuSet::from_mask),
-        )
+    let cpus = match files::optional(files::parse(&list))? {
+        Some(cpus) => cpus,
+        None => {
+            // Old kernels have only the mask.
+            let mask = files::parse_with(&folder.join("cpumap"), CpuSet::from_mask);
+            files::required(&list, mask)?
+        }
     };
-    files::optional(files::parse(&list))?.map_or_else(mask, Ok)
+    Ok(cpus.intersection(&online.cpus.clone()?))
 }
 
-/// A row has one entry for each online node, whatever their ids.
+/// Returns the distance to each online node. The file has them in order, without their ids.
 fn distances(folder: &Path, nodes: &NodeSet) -> Reading<Vec<(NodeId, u64)>> {
     let row: Vec<u64> = files::parse_with(&folder.join("distance"), |row| {
         row.split_whitespace().map(str::parse).collect()
     })?;
-    if row.len() == nodes.len() {
-        Ok(nodes.iter().map(NodeId).zip(row).collect())
-    } else {
-        Err(Gap::Unsupported)
+    if row.len() != nodes.len() {
+        return Err(Gap::Unsupported);
+    }
+    Ok(nodes.iter().map(NodeId).zip(row).collect())
+}
+
+/// A node's huge pages of one size.
+struct HugePagePool {
+    folder: PathBuf,
+    page_bytes: u64,
+}
+
+impl HugePagePool {
+    /// Returns the pool's counts, or `None` if it is empty or unreadable.
+    fn read(&self) -> Option<HugePages> {
+        let pages = files::parse(&self.folder.join("nr_hugepages")).ok()?;
+        if pages == 0 {
+            return None;
+        }
+        Some(HugePages {
+            size_bytes: self.page_bytes,
+            pages,
+            free_pages: files::parse(&self.folder.join("free_hugepages")),
+        })
     }
 }
 
-fn huge_pages(folder: &Path, size_kib: u64) -> Option<HugePages> {
-    let pool = folder.join(format!("hugepages/hugepages-{size_kib}kB"));
-    let pages = files::parse(&pool.join("nr_hugepages"))
-        .ok()
-        .filter(|pages| *pages > 0)?;
-    Some(HugePages {
-        size_bytes: size_kib.checked_mul(1024)?,
-        pages,
-        free_pages: files::parse(&pool.join("free_hugepages")),
-    })
+fn huge_page_pools(folder: &Path) -> Reading<Vec<HugePagePool>> {
+    let mut pools = Vec::new();
+    for name in files::optional(files::names(folder))?.unwrap_or_default() {
+        if let Some(page_bytes) = page_bytes(&name) {
+            pools.push(HugePagePool {
+                folder: folder.join(name),
+                page_bytes,
+            });
+        }
+    }
+    Ok(pools)
+}
+
+/// Returns the page size of a pool with a name such as `hugepages-2048kB`.
+fn page_bytes(pool_name: &str) -> Option<u64> {
+    let number = pool_name.strip_prefix("hugepages-")?.strip_suffix("kB")?;
+    number.parse::<u64>().ok()?.checked_mul(1024)
 }

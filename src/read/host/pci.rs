@@ -1,4 +1,6 @@
-//! GPUs, NICs and accelerators on the PCI bus, from sysfs. hwloc is 25 times slower with them and drops 32-bit domains.
+//! GPUs, NICs and accelerators on the PCI bus, from sysfs.
+//!
+//! hwloc is not asked, because it loads 25 times slower with them and drops 32-bit domains.
 
 use std::{
     collections::BTreeMap,
@@ -15,18 +17,25 @@ const DEVICES: &str = "sys/bus/pci/devices";
 /// NICs get and change their names without the bus changing.
 const NIC_NAMES_LIFETIME: Duration = Duration::from_secs(300);
 
+/// Returns the node that sysfs gives a device, or `None` if the file is absent or says -1.
 pub fn numa_node(root: &Path, address: PciAddress) -> Reading<Option<NodeId>> {
-    let node: Option<i32> = files::optional(files::parse(
-        &root.join(format!("{DEVICES}/{address}/numa_node")),
-    ))?;
-    Ok(node.and_then(|node| node.try_into().ok()).map(NodeId))
+    let path = device_folder(root, address).join("numa_node");
+    match files::optional(files::parse::<i32>(&path))? {
+        Some(node) if node >= 0 => Ok(Some(NodeId(node as u32))),
+        _ => Ok(None),
+    }
 }
 
+fn device_folder(root: &Path, address: PciAddress) -> PathBuf {
+    root.join(format!("{DEVICES}/{address}"))
+}
+
+/// Reads the GPUs' bindings each time, and the devices only when one comes or goes.
 pub struct PciReader {
     root: PathBuf,
-    /// The devices of a load that met no error.
+    /// The names on the bus when `devices` was read. It is `None` if they must be read again.
     loaded_for: Option<Vec<String>>,
-    named_at: Instant,
+    nic_names_read_at: Instant,
     devices: Arc<BTreeMap<PciAddress, PciDevice>>,
 }
 
@@ -35,141 +44,160 @@ impl PciReader {
         Self {
             root: root.into(),
             loaded_for: None,
-            named_at: Instant::now(),
+            nic_names_read_at: Instant::now(),
             devices: Arc::default(),
         }
     }
 
-    /// The bus, and the first error that cost it a fact or a device.
+    /// Returns the bus, and the first error that made it lack a fact or a device.
     pub fn read(&mut self) -> Reading<(Bus, Option<Gap>)> {
-        let folder = self.root.join(DEVICES);
-        let names = files::optional(files::names(&folder))?.unwrap_or_default();
-        let mut problem = None;
+        let names = files::optional(files::names(&self.root.join(DEVICES)))?.unwrap_or_default();
+        let mut first_error = FirstError::default();
         if self.loaded_for.as_ref() != Some(&names) {
-            let devices = names
-                .iter()
-                .filter_map(|name| self.device(name.parse().ok()?, &mut problem));
-            self.devices = Arc::new(devices.map(|device| (device.address, device)).collect());
-            (self.loaded_for, self.named_at) = (problem.is_none().then_some(names), Instant::now());
-        } else if self.named_at.elapsed() > NIC_NAMES_LIFETIME {
-            for device in Arc::make_mut(&mut self.devices).values_mut() {
-                name_nic(&folder.join(device.address.to_string()), device);
+            self.load_devices(&names, &mut first_error);
+            self.loaded_for = first_error.0.is_none().then_some(names);
+        } else if self.nic_names_read_at.elapsed() > NIC_NAMES_LIFETIME {
+            self.refresh_nic_names();
+        }
+        let mut gpus = BTreeMap::new();
+        for (&address, device) in self.devices.iter() {
+            if device.kind == DeviceKind::Gpu {
+                gpus.insert(address, binding(&device_folder(&self.root, address)));
             }
-            self.named_at = Instant::now();
         }
-        let gpus = self
-            .devices
-            .values()
-            .filter(|device| device.kind == DeviceKind::Gpu);
-        let gpus = gpus
-            .map(|gpu| (gpu.address, binding(&folder.join(gpu.address.to_string()))))
-            .collect();
-        Ok((
-            Bus {
-                devices: self.devices.clone(),
-                gpus,
-            },
-            problem,
-        ))
+        let bus = Bus {
+            devices: self.devices.clone(),
+            gpus,
+        };
+        Ok((bus, first_error.0))
     }
 
-    fn device(&self, address: PciAddress, problem: &mut Option<Gap>) -> Option<PciDevice> {
-        fn keep<T>(reading: Reading<T>, problem: &mut Option<Gap>) -> Option<T> {
-            files::optional(reading)
-                .map_err(|gap| problem.get_or_insert(gap))
-                .ok()?
+    fn load_devices(&mut self, names: &[String], first_error: &mut FirstError) {
+        let mut devices = BTreeMap::new();
+        for name in names {
+            if let Ok(address) = name.parse()
+                && let Some(device) = read_device(&self.root, address, first_error)
+            {
+                devices.insert(address, device);
+            }
         }
-        let folder = self.root.join(format!("{DEVICES}/{address}"));
-        let hex = |name: &str| {
-            files::parse_with(&folder.join(name), |t| {
-                u32::from_str_radix(t.trim_start_matches("0x"), 16)
-            })
-        };
-        let class = (keep(hex("class"), problem)? >> 8) as u16;
-        // Most devices are bridges and chipset functions.
-        if !matches!(class >> 8, 0x02 | 0x03 | 0x0b | 0x0c | 0x12) && class != 0x0680 {
-            return None;
+        self.devices = Arc::new(devices);
+        self.refresh_nic_names();
+    }
+
+    fn refresh_nic_names(&mut self) {
+        for device in Arc::make_mut(&mut self.devices).values_mut() {
+            if device.kind == DeviceKind::Nic {
+                let folder = device_folder(&self.root, device.address);
+                device.rdma_names = files::names(&folder.join("infiniband")).unwrap_or_default();
+                device.net_names = interface_names(&folder);
+            }
         }
-        let vendor = keep(hex("vendor"), problem)? as u16;
-        let kind = DeviceKind::of(
-            vendor,
-            keep(hex("device"), problem).unwrap_or_default() as u16,
-            class,
-        )?;
-        if folder.join("physfn").symlink_metadata().is_ok() {
-            return None;
-        }
-        let (host_bridge, bridges) = path_from_host(&folder);
-        let local_cpus = keep(files::parse(&folder.join("local_cpulist")), problem).or_else(|| {
-            keep(
-                files::parse_with(&folder.join("local_cpus"), CpuSet::from_mask),
-                problem,
-            )
-        });
-        let node = keep(numa_node(&self.root, address), problem).flatten();
-        let (rdma_names, net_names) = Default::default();
-        let mut device = PciDevice {
-            address,
-            kind,
-            vendor,
-            host_bridge,
-            bridges,
-            node,
-            local_cpus,
-            rdma_names,
-            net_names,
-        };
-        name_nic(&folder, &mut device);
-        Some(device)
+        self.nic_names_read_at = Instant::now();
     }
 }
 
-/// The link's target spells the path: `../../../devices/pci0000:00/0000:00:01.0/0000:01:00.0`.
-fn path_from_host(folder: &Path) -> (Option<String>, Vec<PciAddress>) {
-    let target = fs::read_link(folder).unwrap_or_default();
-    let parts = || {
-        target
-            .parent()
-            .into_iter()
-            .flatten()
-            .filter_map(|part| part.to_str())
-    };
-    let host_bridge = parts().find(|part| part.starts_with("pci") && part.contains(':'));
-    (
-        host_bridge.map(String::from),
-        parts().filter_map(|part| part.parse().ok()).collect(),
-    )
+/// Remembers the first error of several reads, so that the others can go on.
+#[derive(Default)]
+struct FirstError(Option<Gap>);
+
+impl FirstError {
+    /// Returns the value that was read. A file that is absent gives `None`, but is no error.
+    fn check<T>(&mut self, reading: Reading<T>) -> Option<T> {
+        match files::optional(reading) {
+            Ok(value) => value,
+            Err(gap) => {
+                self.0.get_or_insert(gap);
+                None
+            }
+        }
+    }
 }
 
-fn name_nic(folder: &Path, device: &mut PciDevice) {
-    if device.kind != DeviceKind::Nic {
-        return;
+/// Returns a device without its NIC names, or `None` if it plays no part in placing a job.
+fn read_device(
+    root: &Path,
+    address: PciAddress,
+    first_error: &mut FirstError,
+) -> Option<PciDevice> {
+    let folder = device_folder(root, address);
+    // The lowest byte is the programming interface.
+    let class = (first_error.check(hexadecimal(&folder.join("class")))? >> 8) as u16;
+    // Most devices are bridges and chipset functions, whose other files need not be read.
+    if !DeviceKind::is_possible_for(class) {
+        return None;
     }
-    let names = |path: &Path| files::names(path).unwrap_or_default();
+    let vendor = first_error.check(hexadecimal(&folder.join("vendor")))? as u16;
+    let device_id = first_error.check(hexadecimal(&folder.join("device")));
+    let kind = DeviceKind::of(vendor, device_id.unwrap_or_default() as u16, class)?;
+    let is_virtual_function = folder.join("physfn").symlink_metadata().is_ok();
+    if is_virtual_function {
+        return None;
+    }
+    let mut local_cpus = first_error.check(files::parse(&folder.join("local_cpulist")));
+    if local_cpus.is_none() {
+        let mask = files::parse_with(&folder.join("local_cpus"), CpuSet::from_mask);
+        local_cpus = first_error.check(mask);
+    }
+    let ancestors = ancestor_names(&folder);
+    let is_host_bridge = |name: &&String| name.starts_with("pci") && name.contains(':');
+    Some(PciDevice {
+        address,
+        kind,
+        vendor,
+        host_bridge: ancestors.iter().find(is_host_bridge).cloned(),
+        bridges: ancestors
+            .iter()
+            .filter_map(|name| name.parse().ok())
+            .collect(),
+        node: first_error.check(numa_node(root, address)).flatten(),
+        local_cpus,
+        rdma_names: Vec::new(),
+        net_names: Vec::new(),
+    })
+}
+
+fn hexadecimal(path: &Path) -> Reading<u32> {
+    files::parse_with(path, |text| {
+        u32::from_str_radix(text.trim_start_matches("0x"), 16)
+    })
+}
+
+/// Returns the names of the folders above a device, from the top down.
+///
+/// A device's entry is a link such as `../../../devices/pci0000:00/0000:00:01.0/0000:01:00.0`,
+/// which names the host bridge and then each bridge on the way.
+fn ancestor_names(folder: &Path) -> Vec<String> {
+    let mut target = fs::read_link(folder).unwrap_or_default();
+    target.pop();
+    let names = target.iter().filter_map(|name| name.to_str());
+    names.map(String::from).collect()
+}
+
+/// Returns the names of a NIC's network interfaces.
+fn interface_names(folder: &Path) -> Vec<String> {
+    let entries = files::names(folder).unwrap_or_default();
     // A virtio NIC keeps its interfaces one level down.
-    let below = names(folder)
-        .into_iter()
-        .find(|name| name.starts_with("virtio"))
-        .unwrap_or_default();
-    device.rdma_names = names(&folder.join("infiniband"));
-    device.net_names = names(&folder.join(below).join("net"));
+    let interfaces = match entries.iter().find(|name| name.starts_with("virtio")) {
+        Some(virtio) => folder.join(virtio).join("net"),
+        None => folder.join("net"),
+    };
+    files::names(&interfaces).unwrap_or_default()
 }
 
+/// Returns which driver has a GPU and, unless that is a foreign one, whether the GPU responds.
 fn binding(folder: &Path) -> Binding {
-    let driver = fs::read_link(folder.join("driver")).unwrap_or_default();
-    match driver
-        .file_name()
-        .map(|name| name.to_string_lossy())
-        .as_deref()
-    {
-        // Only here is the config read: that wakes a card which another driver has put to sleep.
-        None | Some("nvidia" | "nvgpu") => {
-            match files::head(&folder.join("config"), 4).as_deref() {
-                Ok([0xff, 0xff, 0xff, 0xff]) => Binding::Unresponsive,
-                _ => Binding::Usual,
-            }
-        }
-        Some(name) if name.contains("vfio") => Binding::Vfio,
-        Some(_) => Binding::OtherDriver,
+    let link = fs::read_link(folder.join("driver")).unwrap_or_default();
+    let driver = link.file_name().unwrap_or_default().to_string_lossy();
+    if driver.contains("vfio") {
+        return Binding::Vfio;
+    }
+    if !matches!(&*driver, "" | "nvidia" | "nvgpu") {
+        return Binding::OtherDriver;
+    }
+    // This comes last, because reading it would wake a card that another driver has put to sleep.
+    match files::head(&folder.join("config"), 4).as_deref() {
+        Ok([0xff, 0xff, 0xff, 0xff]) => Binding::Unresponsive,
+        _ => Binding::Usual,
     }
 }
