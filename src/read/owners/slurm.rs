@@ -1,59 +1,86 @@
-//! Slurm's allocations, from the files that the prolog in `deploy/slurm` writes: one per job, named by its id.
+//! Slurm's allocations, from the files that the prolog in `deploy/slurm` writes.
+//!
+//! There is one file for each job, named by the job's id, with lines of `key=value`.
 
 use std::path::Path;
 
 use crate::model::{Allocation, DeviceName, Reading, Scheduler, Workload};
 use crate::read::{files, process};
 
+const BYTE_ORDER_MARK: char = '\u{feff}';
+
+/// Returns the allocations of all job files in a folder.
 pub fn read(folder: &Path, root: &Path) -> Reading<Vec<Allocation>> {
-    // The folder is in /run, so it is missing from a boot until the first job.
-    let names = files::optional(files::names(folder))?.unwrap_or_default();
-    let mut allocations = Vec::new();
-    let mut boot_id = None;
-    for job in names
-        .iter()
-        .filter(|name| name.bytes().all(|byte| byte.is_ascii_digit()))
-    {
-        // The job may end between the listing and the read.
-        let Some(text) = files::optional(files::text(&folder.join(job)))? else {
-            continue;
-        };
-        let boot_id = boot_id.get_or_insert_with(|| {
-            process::boot_id(root).or_else(|_| process::boot_id(Path::new("/")))
-        });
-        allocations.extend(parse(job, &text, &boot_id.clone()?));
+    let jobs = job_files(folder)?;
+    if jobs.is_empty() {
+        return Ok(Vec::new());
     }
-    Ok(allocations)
+    // A root that lacks the boot id is taken to belong to the running kernel.
+    let boot_id = process::boot_id(root).or_else(|_| process::boot_id(Path::new("/")))?;
+    let allocations = jobs
+        .iter()
+        .flat_map(|job| parse(&job.id, &job.text, &boot_id));
+    Ok(allocations.collect())
 }
 
-/// A file that cannot be understood gives an allocation of an unknown device.
+struct JobFile {
+    id: String,
+    text: String,
+}
+
+fn job_files(folder: &Path) -> Reading<Vec<JobFile>> {
+    // The folder is in /run, so it is missing from a boot until the first job.
+    let names = files::optional(files::names(folder))?.unwrap_or_default();
+    let mut jobs = Vec::new();
+    for id in names {
+        if !id.bytes().all(|byte| byte.is_ascii_digit()) {
+            continue;
+        }
+        // The job may end between the listing and the read.
+        if let Some(text) = files::optional(files::text(&folder.join(&id)))? {
+            jobs.push(JobFile { id, text });
+        }
+    }
+    Ok(jobs)
+}
+
+/// Returns the allocations in one job's file.
+///
+/// A file from another boot gives none. One that cannot be understood gives an allocation of an
+/// unknown device, so that the job's cards are not taken to be free.
 pub fn parse(job: &str, text: &str, boot_id: &str) -> Vec<Allocation> {
-    let value = |key: &str| {
-        let mut pairs = text
-            .trim_start_matches('\u{feff}')
-            .lines()
-            .filter_map(|line| line.split_once('='));
-        pairs
-            .find(|(name, _)| name.trim().eq_ignore_ascii_case(key))
-            .map(|(_, value)| value.trim())
-    };
-    let devices = match (value("boot_id").filter(|id| !id.is_empty()), value("gpus")) {
-        (Some(then), _) if !then.eq_ignore_ascii_case(boot_id) => Vec::new(),
-        (Some(_), Some(gpus)) => gpus.split(',').map(DeviceName::from_device_id).collect(),
-        _ => vec![None],
-    };
-    let namespace = value("user").unwrap_or_default().into();
     let workload = Workload {
         scheduler: Scheduler::Slurm,
-        namespace,
+        namespace: value(text, "user").unwrap_or_default().into(),
         name: job.into(),
         container: String::new(),
     };
-    devices
-        .into_iter()
-        .map(|device| Allocation {
-            workload: workload.clone(),
-            device,
-        })
-        .collect()
+    let allocation = |device: Option<DeviceName>| Allocation {
+        workload: workload.clone(),
+        device,
+    };
+    let job_boot_id = value(text, "boot_id").unwrap_or_default();
+    if job_boot_id.is_empty() {
+        return vec![allocation(None)];
+    }
+    if !job_boot_id.eq_ignore_ascii_case(boot_id) {
+        return Vec::new();
+    }
+    let Some(gpus) = value(text, "gpus") else {
+        return vec![allocation(None)];
+    };
+    let devices = gpus.split(',').map(DeviceName::from_device_id);
+    devices.map(allocation).collect()
+}
+
+/// Returns the value on the first line that has this key, in any letter case.
+fn value<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    for line in text.trim_start_matches(BYTE_ORDER_MARK).lines() {
+        if let Some((name, value)) = line.split_once('=')
+            && name.trim().eq_ignore_ascii_case(key)
+        {
+            return Some(value.trim());
+        }
+    }
+    None
 }
