@@ -1,215 +1,280 @@
 //! Pure: the best N available GPUs and their CPUs.
+//!
+//! Within this module a GPU is named by its position in [`Snapshot::gpus`].
 
 use std::cmp::Reverse;
 
 use bytesize::ByteSize;
+use itertools::Itertools;
 
 use crate::model::{CpuSet, Gpu, Link, NodeSet, ParseError, Snapshot};
 
-/// Up to this many choices, all are compared; 8 of 16 are 12,870.
+/// All choices are compared if there are at most this many. There are 12,870 of 8 GPUs out of 16.
 const MAX_CHOICES: u64 = 50_000;
 
+/// What a job asks for.
 #[derive(Clone, Copy, Debug)]
 pub struct Wanted {
     pub gpus: usize,
+    /// The memory that must be free on each of the GPUs.
     pub min_free_bytes: u64,
 }
 
 impl Wanted {
+    /// Parses a number of GPUs, which must be at least 1.
     pub fn parse_gpus(text: &str) -> Result<usize, ParseError> {
-        text.trim()
-            .parse()
-            .ok()
-            .filter(|gpus| *gpus > 0)
-            .ok_or_else(|| ParseError::new(text, "a number of GPUs from 1 up"))
+        match text.trim().parse() {
+            Ok(gpus) if gpus > 0 => Ok(gpus),
+            _ => Err(ParseError::new(text, "a number of GPUs from 1 up")),
+        }
     }
 
+    /// Parses a size such as `20GiB` into bytes.
     pub fn parse_size(text: &str) -> Result<u64, ParseError> {
-        // A bare `20` means gigabytes to its writer, and as bytes it would be no floor at all.
-        let lacks_unit = text
-            .trim()
-            .parse::<f64>()
-            .is_ok_and(|bytes| bytes != 0.0 && !(1e6..1e18).contains(&bytes));
-        let size = text.trim().parse::<ByteSize>().ok().filter(|_| !lacks_unit);
-        size.map(|size| size.as_u64())
-            .ok_or_else(|| ParseError::new(text, "a size with a unit, such as 20GiB"))
+        // Whoever writes a bare `20` means gigabytes, and 20 bytes would be no minimum at all. So a
+        // number without a unit must be 0 or a plausible number of bytes.
+        let lacks_unit = match text.trim().parse::<f64>() {
+            Ok(bytes) => bytes != 0.0 && !(1e6..1e18).contains(&bytes),
+            Err(_) => false,
+        };
+        match text.trim().parse::<ByteSize>() {
+            Ok(size) if !lacks_unit => Ok(size.as_u64()),
+            _ => Err(ParseError::new(text, "a size with a unit, such as 20GiB")),
+        }
     }
 
+    /// Returns whether a GPU is available and has enough free memory.
     pub fn accepts(&self, gpu: &Gpu) -> bool {
-        gpu.verdict.is_available()
-            && gpu
-                .memory()
-                .is_some_and(|memory| memory.free_bytes >= self.min_free_bytes)
+        let Some(memory) = gpu.memory() else {
+            return false;
+        };
+        gpu.verdict.is_available() && memory.free_bytes >= self.min_free_bytes
     }
 }
 
+/// The GPUs that were picked, and what is next to them.
 pub struct Selection<'a> {
     pub gpus: Vec<&'a Gpu>,
+    /// The NUMA nodes of the GPUs.
     pub nodes: NodeSet,
     /// The accessible CPUs that are local to any of the GPUs.
     pub cpus: CpuSet,
 }
 
+impl<'a> Selection<'a> {
+    fn new(snapshot: &'a Snapshot, choice: &[usize]) -> Self {
+        let gpus: Vec<&Gpu> = choice.iter().map(|&gpu| &snapshot.gpus[gpu]).collect();
+        let mut nodes = NodeSet::default();
+        let mut local_cpus = CpuSet::default();
+        for gpu in &gpus {
+            if let Some(node) = gpu.locality.node {
+                nodes.insert(node.0);
+            }
+            if let Some(cpus) = &gpu.locality.cpus {
+                local_cpus.extend(cpus.iter());
+            }
+        }
+        Self {
+            gpus,
+            nodes,
+            cpus: snapshot.accessible_among(&local_cpus).unwrap_or(local_cpus),
+        }
+    }
+}
+
 /// The most available GPUs that one job can get within each scope.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Groups {
-    /// With NVLink between every two of them.
+    /// The most that have NVLink between every two of them.
     pub nvlink: usize,
+    /// The most that are on one NUMA node.
     pub numa_node: usize,
 }
 
+/// Returns the sizes of the largest groups of available GPUs.
 pub fn largest_groups(snapshot: &Snapshot) -> Groups {
-    groups(
-        &snapshot.gpus,
-        &positions(snapshot, |gpu| gpu.verdict.is_available()),
-    )
+    groups(&snapshot.gpus, &available(&snapshot.gpus))
 }
 
-/// The closest links, then the fewest NUMA nodes, then the largest groups left, then the lowest indices.
+/// Returns the best GPUs for a job, or `None` if too few are acceptable.
+///
+/// The best choice has the closest links. Among equals it spans the fewest NUMA nodes, then leaves
+/// the largest groups for later jobs, and then has the lowest indices.
 pub fn pick(snapshot: &Snapshot, wanted: Wanted) -> Option<Selection<'_>> {
     let gpus = &snapshot.gpus;
-    let candidates = positions(snapshot, |gpu| wanted.accepts(gpu));
-    let available = positions(snapshot, |gpu| gpu.verdict.is_available());
-    let spare = candidates.len().checked_sub(wanted.gpus)?;
-    let mut best: Option<(Closeness, Reverse<Groups>, Vec<usize>)> = None;
-    let mut consider = |choice: &[usize]| {
-        let closeness = closeness(gpus, choice);
-        if best
-            .as_ref()
-            .is_none_or(|(closest, ..)| closeness <= *closest)
-        {
-            let left: Vec<usize> = available
-                .iter()
-                .copied()
-                .filter(|gpu| !choice.contains(gpu))
-                .collect();
-            let score = (closeness, Reverse(groups(gpus, &left)), choice.to_vec());
-            best = best.take().into_iter().chain([score]).min();
-        }
-    };
-    if is_small(candidates.len(), spare.min(wanted.gpus)) {
-        each_choice(&candidates, wanted.gpus, &mut Vec::new(), &mut consider);
+    let candidates: Vec<usize> = gpus.iter().positions(|gpu| wanted.accepts(gpu)).collect();
+    if candidates.len() < wanted.gpus {
+        return None;
+    }
+    let choice = if can_compare_all(candidates.len(), wanted.gpus) {
+        best_of(gpus, candidates.into_iter().combinations(wanted.gpus))
     } else {
-        candidates
-            .iter()
-            .for_each(|seed| consider(&grow(gpus, &candidates, *seed, wanted.gpus)));
-    }
-    let chosen: Vec<&Gpu> = best?.2.iter().map(|position| &gpus[*position]).collect();
-    let local: CpuSet = chosen
-        .iter()
-        .flat_map(|gpu| gpu.locality.cpus.iter().flat_map(CpuSet::iter))
-        .collect();
-    let nodes = chosen
-        .iter()
-        .filter_map(|gpu| Some(gpu.locality.node?.0))
-        .collect();
-    Some(Selection {
-        gpus: chosen,
-        nodes,
-        cpus: snapshot.accessible_among(&local).unwrap_or(local),
-    })
-}
-
-fn positions(snapshot: &Snapshot, test: impl Fn(&Gpu) -> bool) -> Vec<usize> {
-    (0..snapshot.gpus.len())
-        .filter(|position| test(&snapshot.gpus[*position]))
-        .collect()
-}
-
-fn is_small(n: usize, k: usize) -> bool {
-    let step = |choices: u64, i: u64| {
-        Some(choices * (n as u64 - i) / (i + 1)).filter(|choices| *choices <= MAX_CHOICES)
+        let grow_from = |&first: &usize| grow_greedily(gpus, &candidates, first, wanted.gpus);
+        best_of(gpus, candidates.iter().map(grow_from))
     };
-    (0..k as u64).try_fold(1, step).is_some()
+    Some(Selection::new(snapshot, &choice?))
 }
 
-fn each_choice(
-    from: &[usize],
-    more: usize,
-    chosen: &mut Vec<usize>,
-    visit: &mut impl FnMut(&[usize]),
-) {
-    if more == 0 {
-        return visit(chosen);
-    }
-    for skip in 0..=from.len() - more {
-        chosen.push(from[skip]);
-        each_choice(&from[skip + 1..], more - 1, chosen, visit);
-        chosen.pop();
-    }
+fn available(gpus: &[Gpu]) -> Vec<usize> {
+    let is_available = |gpu: &Gpu| gpu.verdict.is_available();
+    gpus.iter().positions(is_available).collect()
 }
 
-/// Adds the card that is closest to those chosen, until there are enough.
-fn grow(gpus: &[Gpu], candidates: &[usize], seed: usize, count: usize) -> Vec<usize> {
-    // For each card left: its farthest and summed distance to the chosen, and whether it adds a node.
-    let mut left: Vec<((u16, u32, bool), usize)> =
-        candidates.iter().map(|gpu| ((0, 0, true), *gpu)).collect();
-    let (mut chosen, mut next) = (Vec::new(), Some(seed));
-    while let Some(added) = next.filter(|_| chosen.len() < count) {
-        chosen.push(added);
-        left.retain(|(_, gpu)| *gpu != added);
-        for ((farthest, sum, adds_node), gpu) in &mut left {
-            let distance = distance(gpus, added, *gpu);
-            (*farthest, *sum) = (distance.max(*farthest), *sum + u32::from(distance));
-            *adds_node &= !same_node(gpus, added, *gpu);
+/// Returns whether there are at most [`MAX_CHOICES`] ways to choose `wanted` of `candidates` GPUs.
+fn can_compare_all(candidates: usize, wanted: usize) -> bool {
+    // This builds the binomial coefficient from its smaller side, so that it grows at every step.
+    let n = candidates as u64;
+    let k = wanted.min(candidates - wanted) as u64;
+    let mut choices = 1;
+    for i in 0..k {
+        choices = choices * (n - i) / (i + 1);
+        if choices > MAX_CHOICES {
+            return false;
         }
-        next = left.iter().min().map(|(_, gpu)| *gpu);
+    }
+    true
+}
+
+/// How good a choice is. The fields are compared in order, and the smallest score is the best.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Score {
+    spread: Spread,
+    groups_left: Reverse<Groups>,
+    choice: Vec<usize>,
+}
+
+/// How far apart the GPUs of a choice are.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Spread {
+    /// The distance of each pair. The farthest comes first, since the slowest link paces a job.
+    distances: Vec<u16>,
+    nodes: usize,
+}
+
+/// Returns the choice with the smallest [`Score`].
+fn best_of(gpus: &[Gpu], choices: impl Iterator<Item = Vec<usize>>) -> Option<Vec<usize>> {
+    let available = available(gpus);
+    let mut best: Option<Score> = None;
+    for choice in choices {
+        let spread = spread(gpus, &choice);
+        // The groups are costly to find, and matter only for a choice that can still win.
+        if best.as_ref().is_some_and(|best| spread > best.spread) {
+            continue;
+        }
+        let mut left = available.clone();
+        left.retain(|gpu| !choice.contains(gpu));
+        let score = Score {
+            spread,
+            groups_left: Reverse(groups(gpus, &left)),
+            choice,
+        };
+        if best.as_ref().is_none_or(|best| score < *best) {
+            best = Some(score);
+        }
+    }
+    Some(best?.choice)
+}
+
+fn spread(gpus: &[Gpu], choice: &[usize]) -> Spread {
+    let mut distances = Vec::new();
+    let mut nodes = 0;
+    for (count, &gpu) in choice.iter().enumerate() {
+        let earlier = &choice[..count];
+        distances.extend(earlier.iter().map(|&other| distance(gpus, gpu, other)));
+        if !earlier.iter().any(|&other| same_node(gpus, gpu, other)) {
+            nodes += 1;
+        }
+    }
+    distances.sort_unstable_by_key(|&distance| Reverse(distance));
+    Spread { distances, nodes }
+}
+
+/// A GPU's distance from those chosen so far. The fields are compared in order, and the smallest
+/// value is the closest GPU.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Remaining {
+    farthest_distance: u16,
+    total_distance: u32,
+    adds_node: bool,
+    gpu: usize,
+}
+
+/// Returns `count` GPUs: `first`, and then each time the one that is closest to those chosen.
+fn grow_greedily(gpus: &[Gpu], candidates: &[usize], first: usize, count: usize) -> Vec<usize> {
+    let unmeasured = |&gpu: &usize| Remaining {
+        farthest_distance: 0,
+        total_distance: 0,
+        adds_node: true,
+        gpu,
+    };
+    let mut remaining: Vec<Remaining> = candidates.iter().map(unmeasured).collect();
+    let mut chosen = vec![first];
+    let mut newest = first;
+    while chosen.len() < count {
+        remaining.retain(|other| other.gpu != newest);
+        for other in &mut remaining {
+            let distance = distance(gpus, newest, other.gpu);
+            other.farthest_distance = other.farthest_distance.max(distance);
+            other.total_distance += u32::from(distance);
+            if same_node(gpus, newest, other.gpu) {
+                other.adds_node = false;
+            }
+        }
+        let Some(closest) = remaining.iter().min() else {
+            break;
+        };
+        newest = closest.gpu;
+        chosen.push(newest);
     }
     chosen.sort_unstable();
     chosen
 }
 
-/// The distances of all pairs, farthest first, as the slowest link paces a job; and the number of nodes.
-type Closeness = (Vec<u16>, usize);
-
-fn closeness(gpus: &[Gpu], choice: &[usize]) -> Closeness {
-    let pairs = choice
-        .iter()
-        .enumerate()
-        .flat_map(|(n, a)| choice[..n].iter().map(move |b| (*a, *b)));
-    let mut distances: Vec<u16> = pairs.map(|(a, b)| distance(gpus, a, b)).collect();
-    distances.sort_unstable_by(|a, b| b.cmp(a));
-    let nodes = choice
-        .iter()
-        .enumerate()
-        .filter(|(n, a)| !choice[..*n].iter().any(|b| same_node(gpus, **a, *b)));
-    (distances, nodes.count())
-}
-
+/// Returns the distance between two GPUs. An unknown path counts as the farthest.
 fn distance(gpus: &[Gpu], a: usize, b: usize) -> u16 {
     gpus[a].links[b].map_or(u16::MAX, Link::distance)
 }
 
+/// Returns whether two GPUs share a node. A GPU whose node is unknown shares it only with itself.
 fn same_node(gpus: &[Gpu], a: usize, b: usize) -> bool {
-    a == b || (gpus[a].locality.node.is_some() && gpus[a].locality.node == gpus[b].locality.node)
+    let node = gpus[a].locality.node;
+    a == b || (node.is_some() && node == gpus[b].locality.node)
 }
 
+fn has_nvlink(gpus: &[Gpu], a: usize, b: usize) -> bool {
+    matches!(gpus[a].links[b], Some(Link::NvLink(_)))
+}
+
+/// Returns the sizes of the largest groups among some of the GPUs.
 fn groups(gpus: &[Gpu], among: &[usize]) -> Groups {
-    let on_node = |a: &usize| among.iter().filter(|b| same_node(gpus, *a, **b)).count();
-    let mut nvlink = 0;
-    largest_clique(gpus, among, 0, &mut nvlink);
+    let mut numa_node = 0;
+    for &gpu in among {
+        let on_its_node = among.iter().filter(|&&other| same_node(gpus, gpu, other));
+        numa_node = numa_node.max(on_its_node.count());
+    }
     Groups {
-        nvlink,
-        numa_node: among.iter().map(on_node).max().unwrap_or(0),
+        nvlink: largest_clique(gpus, among, 0, 0),
+        numa_node,
     }
 }
 
-fn largest_clique(gpus: &[Gpu], mut candidates: &[usize], size: usize, largest: &mut usize) {
-    *largest = size.max(*largest);
-    while let Some((first, rest)) = candidates
-        .split_first()
-        .filter(|_| size + candidates.len() > *largest)
-    {
-        let linked: Vec<usize> = rest
-            .iter()
-            .copied()
-            .filter(|gpu| matches!(gpus[*first].links[*gpu], Some(Link::NvLink(_))))
-            .collect();
-        largest_clique(gpus, &linked, size + 1, largest);
-        // A card that is linked to all the rest is in the largest clique; this keeps a switched fabric from branching.
-        if linked.len() == rest.len() {
-            return;
+/// Returns the size of the largest set with NVLink between every two GPUs, or `to_beat` if no set
+/// is larger. The set has `members` GPUs so far, and each candidate is linked to all of those.
+fn largest_clique(gpus: &[Gpu], candidates: &[usize], members: usize, to_beat: usize) -> usize {
+    let mut largest = to_beat.max(members);
+    for (tried, &gpu) in candidates.iter().enumerate() {
+        let rest = &candidates[tried + 1..];
+        if members + 1 + rest.len() <= largest {
+            break;
         }
-        candidates = rest;
+        let mut linked = rest.to_vec();
+        linked.retain(|&other| has_nvlink(gpus, gpu, other));
+        largest = largest_clique(gpus, &linked, members + 1, largest);
+        // No set without a GPU that is linked to all the rest can be larger than one with it.
+        // Stopping here keeps the search short on a machine with NVSwitches.
+        if linked.len() == rest.len() {
+            break;
+        }
     }
+    largest
 }
