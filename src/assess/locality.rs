@@ -1,51 +1,80 @@
 //! The NUMA node and CPUs that are next to a device.
 
-use crate::model::{Locality, Node, NodeId, NodeSet, PciDevice, Sample};
+use itertools::Itertools;
 
+use crate::model::{CpuSet, Locality, Node, NodeId, NodeSet, PciDevice, Sample};
+
+/// Returns a device's node and CPUs, as far as there is evidence for them.
+///
+/// `device` is `None` for a GPU that was not found on the bus. `near_nodes` is NVML's memory
+/// affinity for a GPU.
 pub fn locate(
     sample: &Sample,
     device: Option<&PciDevice>,
     near_nodes: Option<&NodeSet>,
 ) -> Locality {
-    let only = |is_near: &dyn Fn(&Node) -> bool| -> Option<NodeId> {
-        // A node whose cpulist is unreadable may be a candidate too.
-        let mut near = sample
-            .nodes()
-            .iter()
-            .filter(|node| (node.has_cpus() || node.cpus.is_err()) && is_near(node));
-        near.next()
-            .filter(|node| node.has_cpus() && near.next().is_none())
-            .map(|node| node.id)
+    let node = find_node(sample, device, near_nodes);
+    let cpus = match node.and_then(|id| sample.node(id)) {
+        Some(node) if node.has_cpus() => node.cpus.clone().ok(),
+        _ => device.and_then(|device| known_local_cpus(sample, device)),
     };
-    let exists =
-        |id: &NodeId| sample.nodes.is_err() || sample.nodes().iter().any(|node| node.id == *id);
-    let local_cpus = device.and_then(|device| device.local_cpus.as_ref());
-    let node = (device.and_then(|device| device.node).filter(exists))
-        .or_else(|| {
-            local_cpus.and_then(|local| {
-                only(&|node| {
-                    node.cpus
-                        .as_ref()
-                        .map_or(true, |cpus| cpus.intersects(local))
-                })
-            })
-        })
-        .or_else(|| near_nodes.and_then(|near| only(&|node| near.contains(node.id.0))))
-        .or_else(|| only(&|_| true));
+    Locality { node, cpus }
+}
 
-    let of_node = sample
-        .nodes()
-        .iter()
-        .find(|candidate| Some(candidate.id) == node && candidate.has_cpus());
-    // The kernel says "all CPUs" for a device whose place it does not know.
-    let of_device = || {
-        let online = &sample.cpus.as_ref().ok()?.online;
-        Some(local_cpus?.intersection(online)).filter(|cpus| cpus != online && !cpus.is_empty())
-    };
-    Locality {
-        node,
-        cpus: of_node
-            .and_then(|node| node.cpus.clone().ok())
-            .or_else(of_device),
+/// Returns the node that the strongest evidence points to.
+fn find_node(
+    sample: &Sample,
+    device: Option<&PciDevice>,
+    near_nodes: Option<&NodeSet>,
+) -> Option<NodeId> {
+    if let Some(device) = device {
+        // The firmware may name a node that is offline.
+        if let Some(id) = device.node
+            && (sample.nodes.is_err() || sample.node(id).is_some())
+        {
+            return Some(id);
+        }
+        if let Some(local_cpus) = &device.local_cpus
+            && let Some(id) = only_node_with_cpus(sample, |node| may_hold_any(node, local_cpus))
+        {
+            return Some(id);
+        }
     }
+    if let Some(near_nodes) = near_nodes
+        && let Some(id) = only_node_with_cpus(sample, |node| near_nodes.contains(node.id.0))
+    {
+        return Some(id);
+    }
+    only_node_with_cpus(sample, |_| true)
+}
+
+/// Returns the one node with CPUs that passes a test, or `None` if there are none or several.
+fn only_node_with_cpus(sample: &Sample, test: impl Fn(&Node) -> bool) -> Option<NodeId> {
+    // A node whose cpulist is unreadable may have CPUs, so it makes the answer uncertain.
+    let may_have_cpus = |node: &Node| node.has_cpus() || node.cpus.is_err();
+    let nodes = sample.nodes().iter();
+    let candidates = nodes.filter(|node| may_have_cpus(node) && test(node));
+    match candidates.exactly_one() {
+        Ok(node) if node.has_cpus() => Some(node.id),
+        _ => None,
+    }
+}
+
+/// Returns whether a node has any of these CPUs, or might because its cpulist is unreadable.
+fn may_hold_any(node: &Node, cpus: &CpuSet) -> bool {
+    match &node.cpus {
+        Ok(own) => own.intersects(cpus),
+        Err(_) => true,
+    }
+}
+
+/// Returns the online CPUs that the kernel knows to be next to a device.
+fn known_local_cpus(sample: &Sample, device: &PciDevice) -> Option<CpuSet> {
+    let online = &sample.cpus.as_ref().ok()?.online;
+    let local = device.local_cpus.as_ref()?.intersection(online);
+    // The kernel names all CPUs for a device whose place it does not know.
+    if local == *online || local.is_empty() {
+        return None;
+    }
+    Some(local)
 }
