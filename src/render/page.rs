@@ -4,10 +4,10 @@ use askama::Template;
 
 use super::{
     pick,
-    text::{self, gibibytes, or_empty},
+    text::{self, NodeGroup, gibibytes, or_empty},
 };
 use crate::{
-    model::{Gpu, GpuMemory, Node, Ram, Snapshot},
+    model::{GpuMemory, Node, Ram, Snapshot},
     select::{self, Wanted},
 };
 
@@ -20,14 +20,61 @@ pub const CONTENT_SECURITY_POLICY: &str =
 struct Page<'a> {
     host: &'a str,
     snapshot: &'a Snapshot,
-    copy: Option<String>,
+    /// The shell line that selects the best available GPU, if there is one.
+    export_line: Option<String>,
     sockets: Vec<Socket<'a>>,
     links: Vec<Vec<String>>,
 }
 
+/// Returns the page as HTML.
+pub fn render(snapshot: &Snapshot, host: &str) -> String {
+    let one_gpu = Wanted {
+        gpus: 1,
+        min_free_bytes: 0,
+    };
+    let best = select::pick(snapshot, one_gpu);
+    let page = Page {
+        host,
+        snapshot,
+        export_line: best.as_ref().map(pick::export_devices),
+        sockets: sockets(snapshot),
+        links: text::link_matrix(snapshot),
+    };
+    page.render().expect("the template only writes to a string")
+}
+
+/// A CPU package and the nodes within it.
 struct Socket<'a> {
+    /// It is `None` for the section with the nodes that are not within one package.
     number: Option<usize>,
-    nodes: Vec<(Option<&'a Node>, Vec<&'a Gpu>)>,
+    groups: Vec<NodeGroup<'a>>,
+}
+
+/// Returns the sockets in order, and then the section with the nodes that belong to none.
+fn sockets(snapshot: &Snapshot) -> Vec<Socket<'_>> {
+    let mut sockets: Vec<Socket> = Vec::new();
+    for group in text::by_node(snapshot) {
+        let number = group.node.and_then(|node| socket_of(snapshot, node));
+        match sockets.iter_mut().find(|socket| socket.number == number) {
+            Some(socket) => socket.groups.push(group),
+            None => sockets.push(Socket {
+                number,
+                groups: vec![group],
+            }),
+        }
+    }
+    sockets.sort_by_key(|socket| socket.number.unwrap_or(usize::MAX));
+    sockets
+}
+
+/// Returns the number of the package that holds all of a node's CPUs, if it has any and one does.
+fn socket_of(snapshot: &Snapshot, node: &Node) -> Option<usize> {
+    let cpus = node.cpus.as_ref().ok()?;
+    if cpus.is_empty() {
+        return None;
+    }
+    let packages = &snapshot.sample.cpus.as_ref().ok()?.packages;
+    packages.iter().position(|package| cpus.is_subset(package))
 }
 
 /// A bar's filled share, with its caption.
@@ -37,71 +84,29 @@ struct Bar {
 }
 
 fn gpu_bar(memory: &GpuMemory) -> Bar {
-    let caption = format!(
-        "{} of {} GiB used",
-        gibibytes(memory.used_bytes),
-        gibibytes(memory.total_bytes)
-    );
+    let used = gibibytes(memory.used_bytes);
+    let total = gibibytes(memory.total_bytes);
     Bar {
         percent: (memory.used_bytes * 100).div_ceil(memory.total_bytes),
-        caption,
+        caption: format!("{used} of {total} GiB used"),
     }
 }
 
+/// Returns the bar of a node's RAM, or `None` if its size is unknown.
 fn ram_bar(ram: &Ram) -> Option<Bar> {
-    let total = *ram.total_bytes.as_ref().ok()?;
-    let used = total.saturating_sub(*ram.available_bytes.as_ref().unwrap_or(&total));
-    let in_use = ram
-        .available_bytes
-        .is_ok()
-        .then(|| format!("{} GiB in use, ", gibibytes(used)));
-    let caption = format!("RAM: {}{}", or_empty(in_use), text::ram(ram)?);
-    Some(Bar {
-        percent: used / (total / 100).max(1),
-        caption,
-    })
-}
-
-pub fn render(snapshot: &Snapshot, host: &str) -> String {
-    let packages = snapshot
-        .sample
-        .cpus
-        .as_ref()
-        .map_or(&[][..], |cpus| &cpus.packages);
-    let mut sockets: Vec<Socket> = Vec::new();
-    for (node, gpus) in text::by_node(snapshot) {
-        // A node that spans sockets belongs to none.
-        let cpus = node
-            .and_then(|node| node.cpus.as_ref().ok())
-            .filter(|cpus| !cpus.is_empty());
-        let number = cpus.and_then(|cpus| {
-            packages
-                .iter()
-                .position(|package| package.intersection(cpus) == *cpus)
+    let total_bytes = *ram.total_bytes.as_ref().ok()?;
+    let summary = text::ram(ram)?;
+    let Ok(available_bytes) = ram.available_bytes else {
+        return Some(Bar {
+            percent: 0,
+            caption: format!("RAM: {summary}"),
         });
-        match sockets.iter_mut().find(|socket| socket.number == number) {
-            Some(socket) => socket.nodes.push((node, gpus)),
-            None => sockets.push(Socket {
-                number,
-                nodes: vec![(node, gpus)],
-            }),
-        }
-    }
-    sockets.sort_by_key(|socket| (socket.number.is_none(), socket.number));
-    let copy = select::pick(
-        snapshot,
-        Wanted {
-            gpus: 1,
-            min_free_bytes: 0,
-        },
-    )
-    .map(|best| pick::export_devices(&best));
-    let page = Page {
-        host,
-        snapshot,
-        copy,
-        sockets,
-        links: text::link_matrix(snapshot),
     };
-    page.render().expect("the template only writes to a string")
+    let used_bytes = total_bytes.saturating_sub(available_bytes);
+    // A node may have no memory at all.
+    let bytes_per_percent = (total_bytes / 100).max(1);
+    Some(Bar {
+        percent: used_bytes / bytes_per_percent,
+        caption: format!("RAM: {} GiB in use, {summary}", gibibytes(used_bytes)),
+    })
 }

@@ -2,29 +2,36 @@
 
 use std::{collections::BTreeSet, fmt::Display};
 
-use crate::model::{Gpu, Node, NodeKind, Ram, Snapshot, Workload};
+use itertools::Itertools;
 
-/// Text from outside, made unable to move a terminal's cursor or reorder its line.
+use crate::model::{Gpu, Node, NodeId, NodeKind, Ram, Snapshot, Workload};
+
+const GIBIBYTE: f64 = (1u64 << 30) as f64;
+
+/// Makes text from outside safe for a terminal, by replacing the characters that could move its
+/// cursor or reorder its line.
 pub fn plain(text: &str) -> String {
-    text.replace(
-        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}'),
-        "\u{fffd}",
-    )
+    let sets_direction = |c: char| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.replace(|c: char| c.is_control() || sets_direction(c), "\u{fffd}")
 }
 
-/// Empty for a value that is not known.
+/// Returns a value as text, which is empty if the value is not known.
 pub fn or_empty(value: Option<impl Display>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }
 
+/// Returns a size in GiB with one decimal, without the unit.
 pub fn gibibytes(bytes: u64) -> String {
-    format!("{:.1}", bytes as f64 / f64::from(1 << 30))
+    format!("{:.1}", bytes as f64 / GIBIBYTE)
 }
 
+/// Returns a text such as `1 core` or `2 cores`.
 pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+    let plural = if number == 1 { "" } else { "s" };
+    format!("{number} {noun}{plural}")
 }
 
+/// Returns a text such as `50.0 of 64.0 GiB available`, or `None` if the total is unknown.
 pub fn ram(ram: &Ram) -> Option<String> {
     let total = gibibytes(*ram.total_bytes.as_ref().ok()?);
     Some(match ram.available_bytes {
@@ -33,173 +40,163 @@ pub fn ram(ram: &Ram) -> Option<String> {
     })
 }
 
+/// Returns one line about the machine's CPUs and RAM, and any limits on them.
 pub fn machine(snapshot: &Snapshot) -> String {
     let sample = &snapshot.sample;
     let mut parts = Vec::new();
     if let Ok(cpus) = &sample.cpus {
-        parts.extend([
-            count(cpus.packages.len(), "socket"),
-            count(cpus.cores, "core"),
-            count(cpus.online.len(), "PU"),
-        ]);
-        parts.extend(
-            snapshot
-                .accessible_cpus
-                .iter()
-                .filter(|set| **set != cpus.online)
-                .map(|set| format!("{} accessible", set.len())),
-        );
+        parts.push(count(cpus.packages.len(), "socket"));
+        parts.push(count(cpus.cores, "core"));
+        parts.push(count(cpus.online.len(), "PU"));
+        if let Some(accessible) = &snapshot.accessible_cpus
+            && *accessible != cpus.online
+        {
+            parts.push(format!("{} accessible", accessible.len()));
+        }
     }
-    parts.extend(
-        sample
-            .limits
-            .quota_pus
-            .iter()
-            .flatten()
-            .map(|quota| format!("quota {quota}")),
-    );
-    parts.extend(ram(&sample.ram).map(|ram| format!("RAM {ram}")));
+    if let Ok(Some(quota)) = sample.limits.quota_pus {
+        parts.push(format!("quota {quota}"));
+    }
+    if let Some(ram) = ram(&sample.ram) {
+        parts.push(format!("RAM {ram}"));
+    }
     parts.join(", ")
 }
 
+/// Returns a line such as `3 of 4 GPUs available (driver 580.178.04)`.
 pub fn availability(snapshot: &Snapshot) -> String {
-    let available = snapshot
-        .gpus
-        .iter()
-        .filter(|gpu| gpu.verdict.is_available())
-        .count();
-    let driver = match snapshot
-        .sample
-        .driver
-        .versions
-        .as_ref()
-        .and_then(|versions| versions.driver.as_ref())
+    let driver = driver(snapshot);
+    let gpus = &snapshot.gpus;
+    if gpus.is_empty() {
+        return format!("No GPUs ({driver})");
+    }
+    let available = gpus.iter().filter(|gpu| gpu.verdict.is_available()).count();
+    let total = count(gpus.len(), "GPU");
+    format!("{available} of {total} available ({driver})")
+}
+
+/// Returns the driver's version, or NVML's status if the version is unknown.
+fn driver(snapshot: &Snapshot) -> String {
+    if let Some(versions) = &snapshot.sample.driver.versions
+        && let Some(version) = &versions.driver
     {
-        Some(version) => format!("driver {version}"),
-        None => format!("NVML: {}", snapshot.nvml_status),
-    };
-    match snapshot.gpus.len() {
-        0 => format!("No GPUs ({driver})"),
-        gpus => format!("{available} of {} available ({driver})", count(gpus, "GPU")),
+        return format!("driver {version}");
     }
+    format!("NVML: {}", snapshot.nvml_status)
 }
 
+/// Returns a node's CPUs, or what it is if it has none.
 pub fn node_cpus(snapshot: &Snapshot, node: &Node) -> String {
-    match (&node.cpus, snapshot.node_kind(node)) {
-        (Err(_), _) => "CPUs unknown".into(),
-        (Ok(cpus), NodeKind::Cpu) => format!("CPUs {cpus}"),
-        (_, NodeKind::Gpu) => "GPU memory".into(),
-        (_, NodeKind::Memory) => "no CPUs".into(),
+    let Ok(cpus) = &node.cpus else {
+        return "CPUs unknown".into();
+    };
+    match snapshot.node_kind(node) {
+        NodeKind::Cpu => format!("CPUs {cpus}"),
+        NodeKind::Gpu => "GPU memory".into(),
+        NodeKind::Memory => "no CPUs".into(),
     }
 }
 
-/// The nodes worth showing, each with its GPUs, and then the GPUs that are on none of them.
-pub fn by_node(snapshot: &Snapshot) -> Vec<(Option<&Node>, Vec<&Gpu>)> {
-    let nodes = snapshot.sample.nodes();
-    let node_of = |gpu: &Gpu| {
-        nodes
-            .iter()
-            .map(|node| node.id)
-            .find(|id| gpu.locality.node == Some(*id))
-    };
-    let groups = nodes.iter().map(Some).chain([None]).map(|node| {
-        (
-            node,
-            snapshot
-                .gpus
-                .iter()
-                .filter(|gpu| node_of(gpu) == node.map(|node| node.id))
-                .collect::<Vec<_>>(),
-        )
-    });
-    let has_devices = |node: Option<&Node>, gpus: &[&Gpu]| {
-        !gpus.is_empty() || !accelerators(snapshot, &node).is_empty()
-    };
+/// A NUMA node and the devices that are shown below it.
+pub struct NodeGroup<'a> {
+    /// It is `None` for the group of devices whose node is unknown.
+    pub node: Option<&'a Node>,
+    pub gpus: Vec<&'a Gpu>,
+    /// A line for each other accelerator.
+    pub accelerators: Vec<String>,
+}
+
+/// Returns a group for each node, and then one for the devices whose node is unknown. A group with
+/// no CPUs, memory or devices is left out.
+pub fn by_node(snapshot: &Snapshot) -> Vec<NodeGroup<'_>> {
+    let mut groups = Vec::new();
+    for node in snapshot.sample.nodes().iter().map(Some).chain([None]) {
+        let id = node.map(|node| node.id);
+        let gpus = gpus_on(snapshot, id);
+        let accelerators = accelerators_on(snapshot, id);
+        let has_cpus_or_memory = node.is_some_and(|node| !node.is_empty());
+        if has_cpus_or_memory || !gpus.is_empty() || !accelerators.is_empty() {
+            groups.push(NodeGroup {
+                node,
+                gpus,
+                accelerators,
+            });
+        }
+    }
     groups
-        .filter(|(node, gpus)| {
-            has_devices(*node, gpus) || node.is_some_and(|node| !node.is_empty())
-        })
+}
+
+/// Returns the GPUs on a node or, for `None`, those that are on none of the nodes that were read.
+fn gpus_on(snapshot: &Snapshot, node: Option<NodeId>) -> Vec<&Gpu> {
+    let was_read = |id: &NodeId| snapshot.sample.node(*id).is_some();
+    let is_here = |gpu: &&Gpu| gpu.locality.node.filter(was_read) == node;
+    snapshot.gpus.iter().filter(is_here).collect()
+}
+
+fn accelerators_on(snapshot: &Snapshot, node: Option<NodeId>) -> Vec<String> {
+    let cards = snapshot.accelerators.iter();
+    cards
+        .filter(|card| card.locality.node == node)
+        .map(|card| format!("{} {} accelerator", card.address, card.vendor))
         .collect()
 }
 
-pub fn accelerators(snapshot: &Snapshot, node: &Option<&Node>) -> Vec<String> {
-    let here = snapshot
-        .accelerators
-        .iter()
-        .filter(|card| card.locality.node == node.map(|node| node.id));
-    here.map(|card| format!("{} {} accelerator", card.address, card.vendor))
-        .collect()
-}
-
+/// Returns a GPU's model without the vendor's name, or an empty text if it is unknown.
 pub fn model(gpu: &Gpu) -> &str {
-    gpu.identity
-        .model
-        .as_deref()
-        .map_or("", |model| model.strip_prefix("NVIDIA ").unwrap_or(model))
+    let model = gpu.identity.model.as_deref().unwrap_or_default();
+    model.strip_prefix("NVIDIA ").unwrap_or(model)
 }
 
-/// The index, or else the address.
+/// Returns a name such as `GPU3`, or the PCI address of a GPU that has no index.
 pub fn short_name(gpu: &Gpu) -> String {
-    gpu.index.map_or_else(
-        || or_empty(gpu.identity.address),
-        |index| format!("GPU{index}"),
-    )
+    match gpu.index {
+        Some(index) => format!("GPU{index}"),
+        None => or_empty(gpu.identity.address),
+    }
 }
 
+/// Returns a text for each workload that holds a GPU, and then for each user with their memory.
 pub fn holders(workloads: &BTreeSet<Workload>, users: &[(String, u64)]) -> Vec<String> {
-    let workloads = workloads.iter().map(|workload| {
-        let parts = [&workload.namespace, &workload.name]
-            .into_iter()
-            .filter(|part| !part.is_empty());
-        format!(
-            "{} {}",
-            workload.scheduler,
-            parts.cloned().collect::<Vec<_>>().join("/")
-        )
-    });
-    let users = users.iter().map(|(user, bytes)| {
-        format!(
-            "{} {} GiB",
-            if user.is_empty() { "(unseen)" } else { user },
-            gibibytes(*bytes)
-        )
-    });
-    let mut holders: Vec<String> = workloads.chain(users).collect();
+    let mut holders = Vec::new();
+    for workload in workloads {
+        let parts = [&workload.namespace, &workload.name];
+        let name = parts.iter().filter(|part| !part.is_empty()).join("/");
+        holders.push(format!("{} {name}", workload.scheduler));
+    }
+    for (user, bytes) in users {
+        let user = if user.is_empty() { "(unseen)" } else { user };
+        holders.push(format!("{user} {} GiB", gibibytes(*bytes)));
+    }
+    // The containers of one pod are separate workloads, but give the same text.
     holders.dedup();
     holders
 }
 
-/// A header row, and a row for each GPU that starts with its name.
+/// Returns the table of links: a header row, and a row for each GPU that starts with its name.
 pub fn link_matrix(snapshot: &Snapshot) -> Vec<Vec<String>> {
-    let names = || snapshot.gpus.iter().map(short_name);
-    let row = |(position, gpu): (usize, &Gpu)| {
-        let cell = |(peer, link): (usize, &Option<_>)| {
+    let mut header = vec![String::new()];
+    header.extend(snapshot.gpus.iter().map(short_name));
+    let mut rows = vec![header];
+    for (position, gpu) in snapshot.gpus.iter().enumerate() {
+        let mut row = vec![short_name(gpu)];
+        for (peer, link) in gpu.links.iter().enumerate() {
             if peer == position {
-                "X".into()
+                row.push("X".into());
             } else {
-                or_empty(link.as_ref())
+                row.push(or_empty(*link));
             }
-        };
-        [short_name(gpu)]
-            .into_iter()
-            .chain(gpu.links.iter().enumerate().map(cell))
-            .collect()
-    };
-    [[String::new()].into_iter().chain(names()).collect()]
-        .into_iter()
-        .chain(snapshot.gpus.iter().enumerate().map(row))
-        .collect()
+        }
+        rows.push(row);
+    }
+    rows
 }
 
+/// Returns a text such as `mlx5_0 (PIX)` for each of a GPU's nearest NICs.
 pub fn nics(gpu: &Gpu) -> Vec<String> {
-    gpu.nics
-        .iter()
-        .map(|nic| {
-            format!(
-                "{} ({})",
-                nic.name.clone().unwrap_or_else(|| nic.address.to_string()),
-                nic.link
-            )
-        })
-        .collect()
+    let mut texts = Vec::new();
+    for nic in &gpu.nics {
+        let name = nic.name.clone().unwrap_or_else(|| nic.address.to_string());
+        texts.push(format!("{name} ({})", nic.link));
+    }
+    texts
 }
