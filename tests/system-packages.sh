@@ -38,7 +38,8 @@ as_root=''
 if command -v apt-get >/dev/null; then
     echo "Installing missing system packages:$debian"
     $as_root apt-get update -qq
-    $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $debian
+    $as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends $debian
 elif command -v dnf >/dev/null; then
     echo "Installing missing system packages:$fedora"
     $as_root dnf install -y $fedora

@@ -71,9 +71,14 @@ fn xml(name: &str) -> Scrape {
 fn facts(scrape: &Scrape) -> Value {
     let number = |selector: &str| scrape.get(selector).map(|value| value as u64);
     let nodes = scrape.select("numa_node_info").map(|(labels, _)| {
-        let memory = |kind: &str| number(&format!("numa_node_memory_{kind}_bytes numa_node={}", labels["numa_node"]));
         let id: u32 = labels["numa_node"].parse().unwrap();
-        json!({"id": id, "cpulist": labels["cpulist"], "memory_total_bytes": memory("total"), "memory_free_bytes": memory("free")})
+        let memory = |kind: &str| number(&format!("numa_node_memory_{kind}_bytes numa_node={id}"));
+        json!({
+            "id": id,
+            "cpulist": labels["cpulist"],
+            "memory_total_bytes": memory("total"),
+            "memory_free_bytes": memory("free"),
+        })
     });
     let gpus = scrape.select("gpu_info").map(|(labels, _)| {
         let node = number(&format!(

@@ -245,7 +245,8 @@ fn another_process_is_followed_under_cgroup_v1_until_it_ends() {
     let machine = Machine::new(0);
     machine.write(
         "proc/mounts",
-        "cgroup /cg/cpu,cpuacct cgroup rw,cpu,cpuacct 0 0\ncgroup /cg/cpuset cgroup rw,cpuset 0 0\n",
+        "cgroup /cg/cpu,cpuacct cgroup rw,cpu,cpuacct 0 0\n\
+         cgroup /cg/cpuset cgroup rw,cpuset 0 0\n",
     );
     // As in a container, the mount points are the process's own cgroups.
     machine.write(

@@ -1,5 +1,5 @@
-//! The pod-resources client, against a gRPC server on a real Unix socket. Replies are encoded here, apart from the
-//! product, with the field numbers of the kubelet's `api.proto`.
+//! The pod-resources client, against a gRPC server on a real Unix socket. Replies are encoded
+//! here, apart from the product, with the field numbers of the kubelet's `api.proto`.
 
 use std::{convert::Infallible, fs, os::unix::net::UnixListener, thread, time::Duration};
 
