@@ -257,7 +257,8 @@ fn an_accepted_pci_address_can_exist() {
 
 #[test]
 fn an_accepted_claim_record_names_one_process_and_survives_its_spelling() {
-    let pid = prop_oneof![1..10, 1..=i32::MAX];
+    // A PID next to a limit crosses it with one edit.
+    let pid = prop_oneof![1..10, i32::MAX - 999..=i32::MAX];
     let fields = (0..i64::MAX >> 1, any::<u32>(), pid, any::<u32>());
     let name = fields.prop_map(|(key, namespace, pid, start_time)| {
         format!("claim.{key:x}.0b00-71d.{namespace}.{pid}.{start_time}")
