@@ -2,6 +2,7 @@
 #![doc(hidden)]
 
 pub mod assess;
+pub mod claims;
 pub mod cli;
 pub mod http;
 pub mod model;

@@ -1,3 +1,4 @@
 fn main() -> std::process::ExitCode {
-    topo_exporter::cli::main()
+    // SAFETY: no other thread has been started.
+    unsafe { topo_exporter::cli::main() }
 }

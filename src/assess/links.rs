@@ -67,10 +67,10 @@ fn device_at(sample: &Sample, address: PciAddress) -> Option<&PciDevice> {
 
 /// Returns the far end of each of a GPU's NVLinks that is up.
 fn nvlink_ends(sample: &Sample, gpu: &Gpu) -> Vec<LinkEnd> {
-    let Some(readings) = &gpu.readings else {
+    let Some(evidence) = &gpu.evidence else {
         return Vec::new();
     };
-    let mut ends = readings.nvlinks.clone().unwrap_or_default();
+    let mut ends = evidence.nvlinks.clone().unwrap_or_default();
     for end in &mut ends {
         // An old driver gives only a switch's address, but the bus says what is there.
         if let LinkEnd::Device(address) = *end

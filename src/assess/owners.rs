@@ -1,66 +1,65 @@
-//! Ties schedulers' allocations and users' processes to cards.
+//! Ties the allocations of schedulers, and the processes of users, to cards.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use super::{
+    card::Card,
     names::{self, Target},
-    roster::Card,
 };
-use crate::model::{CardName, DeviceName, Sample, Workload};
+use crate::model::{CardName, DeviceName, Process, Sample, Usage, Workload};
 
-/// Users past this many on one card share a series.
+/// On one card, the users past this many share a series.
 const MAX_USERS: usize = 32;
 const OTHER_USERS: &str = "(others)";
 
-pub struct Owners {
+pub struct Allocations {
     workloads: BTreeMap<Target, BTreeSet<Workload>>,
-    /// Some GPU may be allocated without our knowing which.
-    pub incomplete: bool,
+    /// A GPU may be allocated without our knowing which one.
+    pub is_incomplete: bool,
 }
 
-impl Owners {
+impl Allocations {
     pub fn new(sample: &Sample, cards: &[Card]) -> Self {
-        let mut owners = Self {
-            workloads: BTreeMap::new(),
-            incomplete: sample.allocations.values().any(Result::is_err),
-        };
+        let mut workloads: BTreeMap<Target, BTreeSet<Workload>> = BTreeMap::new();
+        let mut is_incomplete = sample.allocations.values().any(Result::is_err);
         for allocation in sample.allocations.values().flatten().flatten() {
-            let targets = allocation
-                .device
-                .as_ref()
-                .map(|name| names::matches(name, cards))
-                .unwrap_or_default();
-            owners.incomplete |= targets.is_empty()
-                && allocation
-                    .device
-                    .as_ref()
-                    .is_none_or(|name| may_be_ours(name, cards));
+            let Some(name) = &allocation.device else {
+                is_incomplete = true;
+                continue;
+            };
+            let targets = names::matches(name, cards);
+            if targets.is_empty() && may_name_a_listed_card(name, cards) {
+                is_incomplete = true;
+            }
             for target in targets {
-                owners
-                    .workloads
+                workloads
                     .entry(target)
                     .or_default()
                     .insert(allocation.workload.clone());
             }
         }
-        owners
+        Self {
+            workloads,
+            is_incomplete,
+        }
     }
 
-    pub fn workloads(&self, card: usize, slice: Option<usize>) -> BTreeSet<Workload> {
-        self.workloads
-            .get(&(card, slice))
-            .cloned()
-            .unwrap_or_default()
+    pub fn workloads(&self, target: Target) -> BTreeSet<Workload> {
+        self.workloads.get(&target).cloned().unwrap_or_default()
     }
 
-    pub fn is_allocated(&self, card: usize, slice: Option<usize>) -> bool {
-        self.workloads.contains_key(&(card, slice))
+    pub fn is_allocated(&self, target: Target) -> bool {
+        self.workloads.contains_key(&target)
     }
 }
 
-/// A name that fits nothing usually belongs to a card that we were not given, or that is gone.
-fn may_be_ours(name: &DeviceName, cards: &[Card]) -> bool {
-    let mut read = cards.iter().filter(|card| card.readings().is_some());
+/// A name that fits nothing usually belongs to a card that we were not given, or that is gone. But
+/// it may be one of ours if that card lacks the fact by which the name goes.
+fn may_name_a_listed_card(name: &DeviceName, cards: &[Card]) -> bool {
+    let mut read = cards.iter().filter(|card| card.evidence().is_some());
     match name {
         DeviceName::Card(CardName::IndexAndMinor(_)) => true,
         DeviceName::Card(CardName::Minor(_)) => read.any(|card| card.identity.minor.is_none()),
@@ -72,41 +71,42 @@ fn may_be_ours(name: &DeviceName, cards: &[Card]) -> bool {
     }
 }
 
-/// Largest first.
+/// Returns the bytes that each user holds on a card, largest first.
 pub fn memory_by_user(sample: &Sample, card: &Card) -> Vec<(String, u64)> {
-    let (Some(names), Some(readings)) = (&sample.user_names, card.readings()) else {
+    let (Some(names), Some(evidence)) = (&sample.user_names, card.evidence()) else {
         return Vec::new();
     };
-    let usages = if card.slices().is_empty() {
-        vec![&readings.usage]
-    } else {
-        card.slices().iter().map(|s| &s.usage).collect()
+    let usages: Vec<&Usage> = match evidence.slices() {
+        [] => vec![&evidence.usage],
+        slices => slices.iter().map(|slice| &slice.usage).collect(),
     };
-    let mut by_user: BTreeMap<String, u64> = BTreeMap::new();
+    let mut bytes_by_user: BTreeMap<String, u64> = BTreeMap::new();
     for usage in usages {
         // A process that both computes and draws is listed twice, with the same memory.
         let mut counted = BTreeSet::new();
-        for (process, bytes) in usage
-            .processes()
-            .filter_map(|process| Some((process, process.memory_bytes?)))
-        {
-            if counted.insert(process.pid) {
-                let user = process
-                    .uid
-                    .map(|uid| names.get(&uid).cloned().unwrap_or_else(|| uid.to_string()));
-                let sum = by_user.entry(user.unwrap_or_default()).or_default();
+        for process in usage.processes() {
+            if let Some(bytes) = process.memory_bytes
+                && counted.insert(process.pid)
+            {
+                let sum = bytes_by_user.entry(user_name(process, names)).or_default();
                 *sum = sum.saturating_add(bytes);
             }
         }
     }
-    let mut users: Vec<(String, u64)> = by_user.into_iter().collect();
-    users.sort_by_key(|(_, bytes)| std::cmp::Reverse(*bytes));
+    let mut users: Vec<(String, u64)> = bytes_by_user.into_iter().collect();
+    users.sort_by_key(|(_, bytes)| Reverse(*bytes));
     if users.len() > MAX_USERS {
-        let rest = users
-            .drain(MAX_USERS..)
-            .map(|(_, bytes)| bytes)
-            .fold(0, u64::saturating_add);
-        users.push((OTHER_USERS.into(), rest));
+        let others = users.drain(MAX_USERS..).map(|(_, bytes)| bytes);
+        let bytes = others.fold(0, u64::saturating_add);
+        users.push((OTHER_USERS.into(), bytes));
     }
     users
+}
+
+/// The name is empty for a process that cannot be seen, and the uid for a user without a name.
+fn user_name(process: &Process, names: &BTreeMap<u32, String>) -> String {
+    let Some(uid) = process.uid else {
+        return String::new();
+    };
+    names.get(&uid).cloned().unwrap_or_else(|| uid.to_string())
 }

@@ -1,368 +1,176 @@
-//! Which GPUs exist: NVML's list, joined with the bus and with the cards seen earlier.
+//! Decides which GPUs exist, how each is numbered, and whether it was read.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
-
-use super::locality;
+use super::{
+    candidates::{self, Candidate},
+    card::{Card, Presence},
+    history::History,
+    locality,
+};
 use crate::model::{
-    Answer, Binding, DeviceFile, Gap, Identity, Locality, NvmlStatus, Readings, Sample,
-    SliceReadings, XidCount,
+    Answer, Binding, CudaIndex, Details, DeviceFile, Driver, Gap, GpuIndex, NvmlIndex, NvmlStatus,
+    Sample,
 };
 
-/// The cards of earlier samples.
-#[derive(Clone, Debug, Default)]
-pub struct History(Vec<Known>);
-
-#[derive(Clone, Debug, Default)]
-struct Known {
-    identity: Arc<Identity>,
-    index: Option<u32>,
-    locality: Locality,
-    /// NVML has given it to us. Other cards are remembered only so that leaving the bus does not silence them.
-    seen: bool,
-    on_bus: bool,
-}
-
-#[derive(Clone, Debug)]
-pub enum Presence {
-    Read(Arc<Readings>),
-    Silent(Duration),
-    Unreadable,
-    NeedsReset,
-    Lost,
-    Vfio,
-    OtherDriver,
-    /// There is no working driver to ask.
-    Unasked,
-}
-
-#[derive(Debug)]
-pub struct Card {
-    pub identity: Arc<Identity>,
-    pub index: Option<u32>,
-    /// The index that masks go by. Without a driver it is the place on the bus, which is how NVML numbers.
-    pub mask_index: Option<u32>,
-    /// The same, but CUDA does not count the cards that NVML lists and withholds.
-    pub cuda_index: Option<u32>,
-    pub locality: Locality,
-    pub presence: Presence,
-}
-
-impl Card {
-    pub fn readings(&self) -> Option<&Arc<Readings>> {
-        if let Presence::Read(readings) = &self.presence {
-            Some(readings)
-        } else {
-            None
-        }
-    }
-
-    pub fn slices(&self) -> &[SliceReadings] {
-        self.readings().map_or(&[], |readings| readings.slices())
-    }
-
-    pub fn xids<'a>(&self, sample: &'a Sample) -> Option<&'a BTreeMap<u64, XidCount>> {
-        sample.driver.xids.get(self.identity.uuid.as_ref()?)
-    }
-
-    pub fn has_other_driver(&self) -> bool {
-        matches!(self.presence, Presence::Vfio | Presence::OtherDriver)
-    }
-}
-
 pub struct Roster {
-    /// By index, and then address.
+    /// The cards are sorted by index, and then by address.
     pub cards: Vec<Card>,
+    /// How many entries of NVML's list are failing and match no single card.
     pub unidentified: usize,
     pub history: History,
 }
 
-/// A card that may exist, with its entry in NVML's list.
-struct Candidate {
-    known: Known,
-    binding: Option<Binding>,
-    device_file: Option<DeviceFile>,
-    slot: Option<usize>,
-}
-
 impl Roster {
     pub fn new(sample: &Sample, history: &History) -> Self {
-        let mut candidates = candidates(sample, history);
-        let unplaced = place_by_elimination(sample, &mut candidates);
-        let may_be_unplaced = unplaced.iter().any(|slot| {
-            !matches!(
-                sample.driver.slots[*slot].answer,
-                Answer::Refused(Gap::Lost | Gap::Unknown | Gap::Denied)
-            )
-        });
-        number(&mut candidates);
+        let mut candidates = candidates::collect(sample, history);
+        let unmatched: Vec<&Answer> = candidates::match_by_elimination(sample, &mut candidates)
+            .into_iter()
+            .map(|index| &sample.driver.slot(index).answer)
+            .collect();
+        let unmatched_may_work = unmatched
+            .iter()
+            .any(|answer| !answer.is_lost() && !matches!(answer, Answer::Refused(Gap::Denied)));
+        assign_indices(&mut candidates);
 
-        let (mut cards, mut history) = (Vec::new(), Vec::new());
-        for candidate in candidates {
-            let presence = presence(sample, &candidate, may_be_unplaced);
-            let Candidate {
-                mut known,
-                binding,
-                slot,
-                ..
-            } = candidate;
-            let device = known
-                .identity
-                .address
-                .and_then(|address| sample.bus.as_ref().ok()?.devices.get(&address));
-            if device.is_some() || !known.on_bus {
-                known.locality =
-                    locality::locate(sample, device, known.identity.near_nodes.as_ref());
+        let mut cards = Vec::new();
+        let mut remembered = Vec::new();
+        for mut candidate in candidates {
+            let Some(presence) = presence(sample, &candidate, unmatched_may_work) else {
+                continue;
+            };
+            update_locality(sample, &mut candidate);
+            let is_lost = matches!(presence, Presence::Lost);
+            cards.push(card(&sample.driver, &candidate, presence));
+            if candidate.known.was_identified || candidate.known.index.is_some() || is_lost {
+                remembered.push(candidate.known);
             }
-            known.on_bus |= binding.is_some();
-            let Some(presence) = presence else { continue };
-            if known.seen
-                || known.index.is_some()
-                || slot.is_some()
-                || matches!(presence, Presence::Lost)
-            {
-                history.push(known.clone());
-            }
-            let Known {
-                identity,
-                index,
-                locality,
-                ..
-            } = known;
-            cards.push(Card {
-                identity,
-                index,
-                mask_index: index,
-                cuda_index: None,
-                locality,
-                presence,
-            });
         }
         cards.sort_by_key(|card| (card.index.is_none(), card.index, card.identity.address));
-        if sample.driver.status != NvmlStatus::Ok && cards.iter().all(|card| card.index.is_none()) {
-            cards
-                .iter_mut()
-                .filter(|card| !card.has_other_driver())
-                .zip(0..)
-                .for_each(|(card, n)| card.mask_index = Some(n));
-        }
-        let withheld = (0..)
-            .zip(&sample.driver.slots)
-            .filter(|(_, slot)| slot.identity.is_none() && is_withheld(&slot.answer));
-        for card in &mut cards {
-            card.cuda_index = card.mask_index.map(|index| {
-                index - withheld.clone().filter(|(slot, _)| *slot < index).count() as u32
-            });
-        }
-        let unidentified = unplaced
-            .iter()
-            .filter(|slot| !is_withheld(&sample.driver.slots[**slot].answer))
-            .count();
+        assign_mask_indices(&sample.driver, &mut cards);
         Self {
             cards,
-            unidentified,
-            history: History(history),
-        }
-    }
-}
-
-fn is_withheld(answer: &Answer) -> bool {
-    matches!(answer, Answer::Refused(Gap::Denied | Gap::Unsupported))
-}
-
-/// In bus order.
-fn candidates(sample: &Sample, history: &History) -> Vec<Candidate> {
-    let mut all: Vec<(Known, Option<usize>)> = history
-        .0
-        .iter()
-        .map(|known| (known.clone(), None))
-        .collect();
-    for (slot, identity) in sample
-        .driver
-        .slots
-        .iter()
-        .enumerate()
-        .filter_map(|(n, slot)| Some((n, slot.identity.as_ref()?)))
-    {
-        let by_uuid = all
-            .iter()
-            .position(|(known, _)| identity.uuid.is_some() && known.identity.uuid == identity.uuid);
-        let earlier = by_uuid.or_else(|| {
-            all.iter()
-                .position(|(known, _)| known.identity.is_same_card(identity))
-        });
-        let known = earlier
-            .map(|position| all.swap_remove(position).0)
-            .unwrap_or_default();
-        // A card that took another's address has replaced it.
-        all.retain(|(other, _)| !other.identity.is_same_card(identity));
-        all.push((
-            Known {
-                identity: merge(identity, &known.identity),
-                seen: true,
-                ..known
-            },
-            Some(slot),
-        ));
-    }
-    let on_bus = sample.bus.as_ref().map(|bus| &bus.gpus);
-    for address in on_bus
-        .iter()
-        .flat_map(|gpus| gpus.keys())
-        .map(|address| Some(*address))
-    {
-        if all
-            .iter()
-            .all(|(known, _)| known.identity.address != address)
-        {
-            all.push((
-                Known {
-                    identity: Arc::new(Identity {
-                        address,
-                        ..Identity::default()
-                    }),
-                    ..Known::default()
-                },
-                None,
-            ));
-        }
-    }
-    all.sort_by_key(|(known, _)| known.identity.address);
-    let candidate = |(known, slot): (Known, Option<usize>)| {
-        let address = known.identity.address;
-        let binding = address.and_then(|address| on_bus.ok()?.get(&address).cloned());
-        let device_file =
-            address.and_then(|address| sample.driver.device_files.get(&address).copied());
-        Candidate {
-            known,
-            binding,
-            device_file,
-            slot,
-        }
-    };
-    all.into_iter().map(candidate).collect()
-}
-
-/// A failing card may give only part of its identity; its labels must not change for that.
-fn merge(now: &Arc<Identity>, then: &Arc<Identity>) -> Arc<Identity> {
-    if Arc::ptr_eq(now, then) || (now.uuid.is_some() && now.uuid != then.uuid) {
-        return now.clone();
-    }
-    let (now, then) = (Identity::clone(now), Identity::clone(then));
-    Arc::new(Identity {
-        uuid: now.uuid.or(then.uuid),
-        address: now.address.or(then.address),
-        minor: now.minor.or(then.minor),
-        model: now.model.or(then.model),
-        serial: now.serial.or(then.serial),
-        near_nodes: now.near_nodes.or(then.near_nodes),
-        memory_node: now.memory_node.or(then.memory_node),
-    })
-}
-
-/// Gives nameless entries of NVML's list to the cards that are left over, and returns those that fit no one card.
-/// NVML lists in bus order, so equal numbers pair off, in the whole list or between two neighbours that are known.
-fn place_by_elimination(sample: &Sample, candidates: &mut [Candidate]) -> Vec<usize> {
-    let slots = &sample.driver.slots;
-    let mut nameless: Vec<usize> = (0..slots.len())
-        .filter(|slot| slots[*slot].identity.is_none())
-        .collect();
-    let place = |slots: &[usize], candidates: &mut [Candidate]| {
-        let tests: [fn(&Candidate) -> bool; 4] = [
-            |_| true,
-            |card| card.binding.is_some(),
-            |card| {
-                card.binding == Some(Binding::Usual) && card.device_file != Some(DeviceFile::Dead)
-            },
-            |card| {
-                card.known.seen
-                    || card.binding == Some(Binding::Unresponsive)
-                    || card.device_file.is_some_and(|f| f != DeviceFile::NotGiven)
-            },
-        ];
-        let is_left = |card: &Candidate| {
-            card.slot.is_none()
-                && !matches!(card.binding, Some(Binding::Vfio | Binding::OtherDriver))
-        };
-        let fitting = tests.into_iter().find(|test| {
-            candidates.iter().filter(|c| is_left(c) && test(c)).count() == slots.len()
-        });
-        let Some(test) = fitting else { return false };
-        candidates
-            .iter_mut()
-            .filter(|c| is_left(c) && test(c))
-            .zip(slots)
-            .for_each(|(card, slot)| card.slot = Some(*slot));
-        true
-    };
-    if nameless.is_empty() || place(&nameless, candidates) {
-        return Vec::new();
-    }
-    for run in nameless.clone().chunk_by(|a, b| a + 1 == *b) {
-        let position = |slot: Option<usize>| {
-            candidates
+            unidentified: unmatched
                 .iter()
-                .position(|card| slot.is_some() && card.slot == slot)
-        };
-        let start = position(run[0].checked_sub(1)).map_or(0, |before| before + 1);
-        let end = position(Some(run[run.len() - 1] + 1)).unwrap_or(candidates.len());
-        if candidates
-            .get_mut(start..end)
-            .is_some_and(|between| place(run, between))
-        {
-            nameless.retain(|slot| !run.contains(slot));
+                .filter(|answer| !answer.is_withheld())
+                .count(),
+            history: History::new(sample, remembered),
         }
     }
-    nameless
 }
 
-/// An index stays with the card that it first named; a newcomer whose index is taken gets the next unused one.
-fn number(candidates: &mut [Candidate]) {
-    let mut taken: Vec<u32> = candidates
+fn card(driver: &Driver, candidate: &Candidate, presence: Presence) -> Card {
+    let mut card = Card {
+        identity: candidate.known.identity.clone(),
+        index: candidate.known.index,
+        index_in_masks: candidate.known.index,
+        index_in_cuda_mask: None,
+        cuda_index: None,
+        locality: candidate.known.locality.clone(),
+        presence,
+        details: Details::default(),
+        is_awaited: false,
+    };
+    if let Some(nvml_index) = candidate.nvml_index {
+        let slot = driver.slot(nvml_index);
+        card.details = slot.details.clone();
+        card.is_awaited = slot.is_awaited;
+        card.cuda_index = cuda_index(driver, nvml_index);
+    }
+    card
+}
+
+/// A card that has left the bus keeps the locality that it last had.
+fn update_locality(sample: &Sample, candidate: &mut Candidate) {
+    let known = &mut candidate.known;
+    let device = match (&sample.bus, known.identity.address) {
+        (Ok(bus), Some(address)) => bus.devices.get(&address),
+        _ => None,
+    };
+    if device.is_some() || !known.was_on_bus {
+        known.locality = locality::locate(sample, device, known.identity.near_nodes.as_ref());
+    }
+    known.was_on_bus |= candidate.binding.is_some();
+}
+
+/// An index stays with the card that it first named. A new card gets NVML's index, or the next
+/// unused one if another card has that.
+fn assign_indices(candidates: &mut [Candidate]) {
+    let mut taken: Vec<GpuIndex> = candidates
         .iter()
         .filter_map(|card| card.known.index)
         .collect();
-    let mut unused = candidates
+    let listed = candidates.iter().filter_map(|card| card.nvml_index);
+    let in_use = taken
         .iter()
-        .flat_map(|c| [c.known.index, c.slot.map(|s| s as u32)])
-        .flatten()
-        .max()
-        .unwrap_or(0)
-        + 1..;
-    for card in candidates
-        .iter_mut()
-        .filter(|card| card.known.index.is_none())
-    {
-        let Some(slot) = card.slot.map(|slot| slot as u32) else {
+        .map(|index| index.0)
+        .chain(listed.map(|index| index.0));
+    let mut highest = in_use.max().unwrap_or(0);
+    for card in candidates {
+        let (None, Some(nvml_index)) = (card.known.index, card.nvml_index) else {
             continue;
         };
-        card.known.index = if taken.contains(&slot) {
-            unused.next()
-        } else {
-            Some(slot)
-        };
-        taken.extend(card.known.index);
+        let mut index = GpuIndex(nvml_index.0);
+        if taken.contains(&index) {
+            highest += 1;
+            index = GpuIndex(highest);
+        }
+        taken.push(index);
+        card.known.index = Some(index);
     }
 }
 
-/// `None` for a card that was not given to this container or job.
-fn presence(sample: &Sample, card: &Candidate, may_be_unplaced: bool) -> Option<Presence> {
-    let answer = card.slot.map(|slot| &sample.driver.slots[slot].answer);
-    let left_the_bus = card.known.on_bus && sample.bus.is_ok() && card.binding.is_none();
-    let dead = left_the_bus
-        || card.binding == Some(Binding::Unresponsive)
-        || card.device_file == Some(DeviceFile::Dead);
-    Some(match (answer, &card.binding) {
-        (Some(Answer::Read(readings)), _) => Presence::Read(readings.clone()),
-        (_, Some(Binding::Vfio)) => Presence::Vfio,
-        (_, Some(Binding::OtherDriver)) => Presence::OtherDriver,
-        (Some(Answer::Refused(Gap::Lost | Gap::Unknown)), _) => Presence::Lost,
-        _ if dead => Presence::Lost,
-        (Some(Answer::Refused(Gap::NeedsReset)), _) => Presence::NeedsReset,
-        (Some(Answer::Silent(time)), _) => Presence::Silent(*time),
-        (Some(answer), _) if !is_withheld(answer) => Presence::Unreadable,
-        _ if sample.driver.status != NvmlStatus::Ok => Presence::Unasked,
-        (None, _) if card.known.seen && may_be_unplaced => Presence::Unreadable,
-        _ if card.known.seen => Presence::Lost,
-        _ => return None,
-    })
+fn assign_mask_indices(driver: &Driver, cards: &mut [Card]) {
+    if driver.status != NvmlStatus::Ok && cards.iter().all(|card| card.index.is_none()) {
+        let on_nvidia_driver = cards.iter_mut().filter(|card| !card.has_other_driver());
+        for (position, card) in (0..).zip(on_nvidia_driver) {
+            card.index_in_masks = Some(GpuIndex(position));
+        }
+    }
+    for card in cards {
+        let Some(GpuIndex(index)) = card.index_in_masks else {
+            continue;
+        };
+        let before = driver.slots.iter().take(index as usize);
+        let withheld = before.filter(|slot| slot.identity.is_none() && slot.answer.is_withheld());
+        card.index_in_cuda_mask = Some(CudaIndex(index - withheld.count() as u32));
+    }
+}
+
+/// CUDA counts only the cards that it can open, which leaves out withheld and lost ones.
+fn cuda_index(driver: &Driver, index: NvmlIndex) -> Option<CudaIndex> {
+    let mut counted = driver
+        .indexed_slots()
+        .filter(|(_, slot)| !slot.answer.is_withheld() && !slot.answer.is_lost());
+    let position = counted.position(|(other, _)| other == index)?;
+    Some(CudaIndex(position as u32))
+}
+
+/// Returns `None` for a card that was not given to this container or job. `unmatched_may_work`
+/// tells whether NVML has an unmatched entry that may be a working card.
+fn presence(sample: &Sample, card: &Candidate, unmatched_may_work: bool) -> Option<Presence> {
+    let answer = card
+        .nvml_index
+        .map(|index| &sample.driver.slot(index).answer);
+    if let Some(Answer::Read(evidence)) = answer {
+        return Some(Presence::Read(evidence.clone()));
+    }
+    match card.binding {
+        Some(Binding::Vfio) => return Some(Presence::Vfio),
+        Some(Binding::OtherDriver) => return Some(Presence::OtherDriver),
+        Some(Binding::Unresponsive) => return Some(Presence::Lost),
+        Some(Binding::Usual) | None => {}
+    }
+    let has_left_the_bus = card.known.was_on_bus && sample.bus.is_ok() && card.binding.is_none();
+    if has_left_the_bus || card.device_file == Some(DeviceFile::Dead) {
+        return Some(Presence::Lost);
+    }
+    match answer {
+        Some(answer) if answer.is_lost() => Some(Presence::Lost),
+        Some(Answer::Refused(Gap::NeedsReset)) => Some(Presence::NeedsReset),
+        Some(Answer::Hung) => Some(Presence::Hung),
+        Some(answer) if !answer.is_withheld() => Some(Presence::Unreadable),
+        _ if sample.driver.status != NvmlStatus::Ok => Some(Presence::NotAsked),
+        None if card.known.was_identified && unmatched_may_work => Some(Presence::Unreadable),
+        _ if card.known.was_identified => Some(Presence::Lost),
+        _ => None,
+    }
 }

@@ -3,149 +3,128 @@
 use std::collections::BTreeSet;
 
 use super::{
-    owners::Owners,
-    roster::{Card, Presence},
+    card::{Card, Presence},
+    names::Target,
+    owners::Allocations,
 };
 use crate::model::{
-    ComputeMode, Gap, NvmlStatus, Policy, Process, Readings, Reason, RecoveryAction, Sample, State,
+    ComputeMode, Evidence, Gap, NvmlStatus, Policy, Process, Reason, RecoveryAction, Sample, State,
     Usage, Verdict, failure,
 };
 
-/// Those that NVIDIA's device plugin and peers treat as fatal, and those for which its catalogue asks for a reset.
+/// The Xids that NVIDIA's device plugin and other monitors treat as fatal, and those for which
+/// NVIDIA's catalogue asks for a reset.
 const FATAL_XIDS: [u64; 17] = [
     46, 48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158,
 ];
-/// An idle card uses less; the smallest CUDA context uses more.
+/// An idle card uses less than this, and the smallest CUDA context uses more.
 const IDLE_BYTES: u64 = 64 << 20;
 const MPS_SERVER: &str = "nvidia-cuda-mps-server";
+/// The kernel cuts the name of a process at this many bytes.
+const MAX_PROCESS_NAME_BYTES: usize = 15;
 
-pub struct Judge<'a> {
+/// The rules, with what they need to know of the whole machine.
+pub struct Rules<'a> {
     pub sample: &'a Sample,
     pub policy: &'a Policy,
     pub nvml_status: NvmlStatus,
-    pub owners: &'a Owners,
+    pub allocations: &'a Allocations,
 }
 
-fn holding<const N: usize>(rules: [(Reason, bool); N]) -> impl Iterator<Item = Reason> {
-    rules
-        .into_iter()
-        .filter_map(|(reason, holds)| holds.then_some(reason))
-}
-
-/// The kernel cuts a name at 15 bytes.
-fn is_called(process: &Process, name: &str) -> bool {
-    process
-        .name
-        .as_deref()
-        .is_some_and(|own| own == name || (own.len() == 15 && name.starts_with(own)))
-}
-
-impl Judge<'_> {
-    pub fn card(&self, position: usize, card: &Card) -> Verdict {
-        let readings = card.readings();
-        let mut reasons: BTreeSet<Reason> = self.absence(card).collect();
-        if let Some(readings) = readings {
-            reasons.extend(health(readings));
-            // A split card's own memory and processes are often withheld; its slices have them.
-            let expected_gap = |reason: &Reason| {
-                reasons.contains(&Reason::Mig) && reason.state() == State::Unknown
-            };
-            let usage: Vec<Reason> = self
-                .usage(card, readings, &readings.usage)
-                .filter(|r| !expected_gap(r))
-                .collect();
-            reasons.extend(usage);
+impl Rules<'_> {
+    /// `position` is that of the card in the roster.
+    pub fn card_verdict(&self, position: usize, card: &Card) -> Verdict {
+        let mut reasons = BTreeSet::from_iter(self.reasons_for_absence(card));
+        let mut free = false;
+        if let Some(evidence) = card.evidence() {
+            reasons.extend(health_reasons(card, evidence));
+            let mut usage_reasons = self.usage_reasons(card, evidence, &evidence.usage);
+            if reasons.contains(&Reason::Mig) {
+                // The driver often withholds the memory and processes of a split card. Its slices
+                // have them.
+                usage_reasons.retain(|reason| reason.state() != State::Unknown);
+            }
+            reasons.extend(usage_reasons);
+            free = self.is_free(&evidence.usage);
         }
-        let claims = self.sample.claims.as_ref();
-        reasons.extend(holding([
+        let has_recovery_action = card
+            .evidence()
+            .is_some_and(|evidence| evidence.recovery_action.is_ok());
+        let is_claimed = match (&self.sample.claims, &card.identity.uuid) {
+            (Ok(claims), Some(uuid)) => claims.holds(uuid),
+            _ => false,
+        };
+        let is_allocated = self.allocations.is_allocated(Target::whole_card(position));
+        let owner_may_be_unseen = self.allocations.is_incomplete || self.sample.claims.is_err();
+        reasons.extend(those_that_hold([
             (
                 Reason::Xid,
-                readings.is_none_or(|readings| readings.recovery_action.is_err())
-                    && self.had_fatal_xid(card),
+                !has_recovery_action && self.had_fatal_xid(card),
             ),
-            (Reason::Allocated, self.owners.is_allocated(position, None)),
-            (
-                Reason::Claimed,
-                claims.is_ok_and(|claims| {
-                    card.identity
-                        .uuid
-                        .as_ref()
-                        .is_some_and(|uuid| claims.holds(uuid))
-                }),
-            ),
-            // Neither an allocation nor a claim could be tied to a card without its UUID.
-            (
-                Reason::Unreadable,
-                readings.is_some() && card.identity.uuid.is_none(),
-            ),
-            (
-                Reason::AllocationUnknown,
-                self.owners.incomplete || claims.is_err(),
-            ),
+            (Reason::Allocated, is_allocated),
+            (Reason::Claimed, is_claimed),
+            (Reason::AllocationUnknown, owner_may_be_unseen),
         ]));
-        Verdict {
-            reasons,
-            free: readings.is_some_and(|readings| self.is_free(&readings.usage)),
-        }
+        Verdict { reasons, free }
     }
 
-    /// A slice shares its card's faults, but not its load.
-    pub fn slice(&self, position: usize, card: &Card, of_card: &Verdict, slice: usize) -> Verdict {
-        use Reason::*;
-        let usage = &card.slices()[slice].usage;
-        let is_shared = |reason: &Reason| {
+    /// A slice shares the faults of its card, but not its load.
+    pub fn slice_verdict(
+        &self,
+        slice: Target,
+        usage: &Usage,
+        card: &Card,
+        card_verdict: &Verdict,
+    ) -> Verdict {
+        use Reason::{Exclusive, Memory, Mig, Processes, UnattributedMemory};
+        let mut reasons = card_verdict.reasons.clone();
+        reasons.retain(|reason| {
             !matches!(
                 reason,
                 Mig | Memory | Processes | Exclusive | UnattributedMemory
             )
-        };
-        let mut reasons: BTreeSet<Reason> =
-            of_card.reasons.iter().copied().filter(is_shared).collect();
-        reasons.extend(
-            card.readings()
-                .into_iter()
-                .flat_map(|readings| self.usage(card, readings, usage)),
-        );
-        reasons.extend(holding([(
-            Allocated,
-            self.owners.is_allocated(position, Some(slice)),
-        )]));
+        });
+        if let Some(evidence) = card.evidence() {
+            reasons.extend(self.usage_reasons(card, evidence, usage));
+        }
+        if self.allocations.is_allocated(slice) {
+            reasons.insert(Reason::Allocated);
+        }
         Verdict {
             reasons,
             free: self.is_free(usage),
         }
     }
 
-    /// Why a card has no readings.
-    fn absence(&self, card: &Card) -> impl Iterator<Item = Reason> {
-        let driver = match self.nvml_status {
+    /// Returns why a card has no evidence, or nothing if it has.
+    fn reasons_for_absence(&self, card: &Card) -> Vec<Reason> {
+        let driver_failure = match self.nvml_status {
             NvmlStatus::NoDriver => Some(Reason::NoDriver),
             NvmlStatus::DriverMismatch => Some(Reason::DriverMismatch),
             NvmlStatus::Denied => Some(Reason::Denied),
             NvmlStatus::Hung => Some(Reason::DriverHung),
             NvmlStatus::Ok | NvmlStatus::Starting | NvmlStatus::Failed => None,
         };
-        let (own, driver) = match card.presence {
-            Presence::Read(_) => (None, None),
-            Presence::Vfio => (Some(Reason::Passthrough), None),
-            Presence::OtherDriver => (Some(Reason::OtherDriver), None),
-            Presence::NeedsReset => (Some(Reason::ResetRequired), None),
-            Presence::Lost => (Some(Reason::Lost), driver),
-            Presence::Silent(time) if time >= self.policy.hang_after => {
-                (None, driver.or(Some(Reason::Hung)))
+        match card.presence {
+            Presence::Read(_) => Vec::new(),
+            Presence::Vfio => vec![Reason::Passthrough],
+            Presence::OtherDriver => vec![Reason::OtherDriver],
+            Presence::NeedsReset => vec![Reason::ResetRequired],
+            Presence::Lost => [Reason::Lost].into_iter().chain(driver_failure).collect(),
+            Presence::Hung => vec![driver_failure.unwrap_or(Reason::Hung)],
+            Presence::Unreadable | Presence::NotAsked => {
+                vec![driver_failure.unwrap_or(Reason::Unreadable)]
             }
-            Presence::Silent(_) | Presence::Unreadable | Presence::Unasked => {
-                (None, driver.or(Some(Reason::Unreadable)))
-            }
-        };
-        own.into_iter().chain(driver)
+        }
     }
 
     fn had_fatal_xid(&self, card: &Card) -> bool {
-        let mut xids = card.xids(self.sample).into_iter().flatten();
-        xids.any(|(code, xid)| {
-            FATAL_XIDS.contains(code)
-                && self.sample.started.duration_since(xid.last) < self.policy.xid_hold
+        let Some(xids) = card.xids(self.sample) else {
+            return false;
+        };
+        xids.iter().any(|(code, xid)| {
+            let age = self.sample.started.duration_since(xid.last);
+            FATAL_XIDS.contains(code) && age < self.policy.xid_hold
         })
     }
 
@@ -156,129 +135,141 @@ impl Judge<'_> {
             .is_ok_and(|memory| self.policy.threshold.is_free(memory))
     }
 
-    /// With MPS clients; without the MPS server and the ignored names.
-    pub fn compute_processes(&self, usage: &Usage) -> Option<usize> {
-        let ignored = || {
-            self.policy
-                .ignored_processes
-                .iter()
-                .map(String::as_str)
-                .chain([MPS_SERVER])
-        };
-        let listed = usage
-            .compute
-            .as_ref()
-            .ok()?
-            .iter()
-            .chain(usage.mps_clients.iter().flatten());
-        let counted = listed.filter(|process| !ignored().any(|name| is_called(process, name)));
+    /// Counts the compute processes and MPS clients, without the MPS server and the ignored names.
+    /// Returns `None` if a list could not be read.
+    pub fn count_compute_processes(&self, usage: &Usage) -> Option<usize> {
+        let compute = usage.compute.as_ref().ok()?;
+        if failure(&usage.mps_clients).is_some() {
+            return None;
+        }
+        let mut pids = BTreeSet::new();
         // Some drivers list each process of another PID namespace as PID 0.
-        let (nameless, named): (Vec<u32>, Vec<u32>) = counted
-            .map(|process| process.pid)
-            .partition(|pid| *pid == 0);
-        failure(&usage.mps_clients)
-            .is_none()
-            .then(|| nameless.len() + BTreeSet::from_iter(named).len())
+        let mut without_pid = 0;
+        for process in compute.iter().chain(usage.mps_clients.iter().flatten()) {
+            if self.is_ignored(process) {
+                continue;
+            }
+            if process.pid == 0 {
+                without_pid += 1;
+            } else {
+                pids.insert(process.pid);
+            }
+        }
+        Some(pids.len() + without_pid)
     }
 
-    fn usage(
-        &self,
-        card: &Card,
-        readings: &Readings,
-        usage: &Usage,
-    ) -> impl Iterator<Item = Reason> + use<> {
-        let exclusive = matches!(
-            readings.compute_mode,
+    fn is_ignored(&self, process: &Process) -> bool {
+        let mut ignored = self.policy.ignored_processes.iter();
+        has_name(process, MPS_SERVER) || ignored.any(|name| has_name(process, name))
+    }
+
+    /// Applies the rules about memory and processes, to a card or to one of its slices.
+    fn usage_reasons(&self, card: &Card, evidence: &Evidence, usage: &Usage) -> Vec<Reason> {
+        let is_exclusive = matches!(
+            evidence.compute_mode,
             Ok(ComputeMode::ExclusiveProcess | ComputeMode::ExclusiveThread)
         );
-        let clients: BTreeSet<u32> = usage
-            .mps_clients
-            .iter()
-            .flatten()
-            .map(|client| client.pid)
-            .collect();
-        let holds_context =
-            |process: &Process| !is_called(process, MPS_SERVER) && !clients.contains(&process.pid);
-        let processes = self.compute_processes(usage);
-        let probably_hidden = !self.sample.in_host_pid_namespace
-            && processes.is_some()
-            && usage.processes().next().is_none()
-            && usage.memory.as_ref().is_ok_and(|memory| {
-                memory.reserved_bytes.is_some() && memory.used_bytes > IDLE_BYTES
-            })
-            && card.identity.memory_node.is_none()
-            && (self.policy.max_processes == 0 || exclusive);
-        // A Jetson has no process list either, and is no more unreadable for that.
-        let no_figures = matches!(usage.memory, Err(Gap::Unsupported));
-        let excused = no_figures
-            && failure(&usage.compute).is_none()
-            && failure(&usage.mps_clients).is_none();
-        holding([
+        let processes = self.count_compute_processes(usage);
+        let has_too_many = processes.is_some_and(|count| count > self.policy.max_processes);
+        let allows_sharing = self.policy.max_processes > 0 && !is_exclusive;
+        let has_hidden_job = processes.is_some() && self.memory_suggests_hidden_job(card, usage);
+
+        // A Jetson has neither memory figures nor a process list, which is no failure.
+        let lacks_figures = matches!(usage.memory, Err(Gap::Unsupported));
+        let list_failed =
+            failure(&usage.compute).is_some() || failure(&usage.mps_clients).is_some();
+        let lacks_needed_list = processes.is_none() && !lacks_figures;
+        let is_unreadable = failure(&usage.memory).is_some() || list_failed || lacks_needed_list;
+
+        those_that_hold([
             (Reason::Memory, usage.memory.is_ok() && !self.is_free(usage)),
+            (Reason::Processes, has_too_many),
+            (Reason::Exclusive, is_exclusive && has_own_context(usage)),
             (
-                Reason::Processes,
-                processes.is_some_and(|count| count > self.policy.max_processes),
+                Reason::UnattributedMemory,
+                has_hidden_job && !allows_sharing,
             ),
-            (
-                Reason::Exclusive,
-                exclusive && usage.compute.iter().flatten().any(holds_context),
-            ),
-            (Reason::UnattributedMemory, probably_hidden),
-            (
-                Reason::Unreadable,
-                failure(&usage.memory).is_some() || (processes.is_none() && !excused),
-            ),
-            (Reason::Unsupported, no_figures),
+            (Reason::Unreadable, is_unreadable),
+            (Reason::Unsupported, lacks_figures),
         ])
+    }
+
+    /// Outside the host's PID namespace, the driver lists no process for a job that runs elsewhere.
+    fn memory_suggests_hidden_job(&self, card: &Card, usage: &Usage) -> bool {
+        let Ok(memory) = &usage.memory else {
+            return false;
+        };
+        // Old drivers count their reserve as used, and the kernel uses memory that is a NUMA node.
+        let only_jobs_use_memory =
+            memory.reserved_bytes.is_some() && card.identity.memory_node.is_none();
+        !self.sample.in_host_pid_namespace
+            && only_jobs_use_memory
+            && memory.used_bytes > IDLE_BYTES
+            && usage.processes().next().is_none()
     }
 }
 
-fn health(readings: &Readings) -> impl Iterator<Item = Reason> + use<> {
-    let Readings {
-        compute_mode,
-        recovery_action,
-        remapped_rows,
-        retirement_pending,
-        fabric_ready,
-        licensed,
-        mig,
-        ..
-    } = readings;
-    // A query that the card supports, and that failed, may be hiding a fault.
+/// Applies the rules that do not depend on what occupies the card.
+fn health_reasons(card: &Card, evidence: &Evidence) -> Vec<Reason> {
+    let needs_reset = evidence.reset_demanded
+        || card.details.reset_demanded()
+        || matches!(evidence.recovery_action, Ok(action) if action != RecoveryAction::None);
+    let has_memory_fault = evidence.retirement_pending == Ok(true)
+        || matches!(evidence.remapped_rows, Ok(rows) if rows.pending || rows.failed);
+
+    // A query that the card supports, and that has failed, may be hiding a fault.
     let failures = [
-        failure(compute_mode),
-        failure(recovery_action),
-        failure(remapped_rows),
-        failure(retirement_pending),
-        failure(fabric_ready),
-        failure(licensed),
-        failure(mig),
+        failure(&evidence.compute_mode),
+        failure(&evidence.recovery_action),
+        failure(&evidence.remapped_rows),
+        failure(&evidence.retirement_pending),
+        failure(&evidence.fabric_ready),
+        failure(&evidence.licensed),
+        failure(&evidence.mig),
     ];
-    holding([
-        (
-            Reason::ResetRequired,
-            readings.reset_demanded
-                || recovery_action
-                    .as_ref()
-                    .is_ok_and(|a| *a != RecoveryAction::None),
-        ),
-        (
-            Reason::MemoryFault,
-            remapped_rows
-                .as_ref()
-                .is_ok_and(|rows| rows.pending || rows.failed)
-                || *retirement_pending == Ok(true),
-        ),
-        (Reason::Fabric, *fabric_ready == Ok(false)),
+    let is_unreadable = failures.iter().any(Option::is_some)
+        || evidence.mig.as_ref().is_ok_and(|mig| mig.incomplete)
+        // Neither an allocation nor a claim could be tied to a card without its UUID.
+        || card.identity.uuid.is_none();
+
+    those_that_hold([
+        (Reason::ResetRequired, needs_reset),
+        (Reason::MemoryFault, has_memory_fault),
+        (Reason::Fabric, evidence.fabric_ready == Ok(false)),
         (
             Reason::Prohibited,
-            *compute_mode == Ok(ComputeMode::Prohibited),
+            evidence.compute_mode == Ok(ComputeMode::Prohibited),
         ),
-        (Reason::Mig, mig.as_ref().is_ok_and(|mig| mig.enabled)),
-        (Reason::Unlicensed, *licensed == Ok(false)),
         (
-            Reason::Unreadable,
-            failures.iter().any(Option::is_some) || mig.as_ref().is_ok_and(|mig| mig.incomplete),
+            Reason::Mig,
+            evidence.mig.as_ref().is_ok_and(|mig| mig.enabled),
         ),
+        (Reason::Unlicensed, evidence.licensed == Ok(false)),
+        (Reason::Unreadable, is_unreadable),
     ])
+}
+
+/// Whether a process holds a context of its own, rather than one that MPS shares.
+fn has_own_context(usage: &Usage) -> bool {
+    let mps_clients: BTreeSet<u32> = usage
+        .mps_clients
+        .iter()
+        .flatten()
+        .map(|client| client.pid)
+        .collect();
+    let mut compute = usage.compute.iter().flatten();
+    compute.any(|process| !has_name(process, MPS_SERVER) && !mps_clients.contains(&process.pid))
+}
+
+fn has_name(process: &Process, name: &str) -> bool {
+    match process.name.as_deref() {
+        Some(cut) if cut.len() == MAX_PROCESS_NAME_BYTES => name.starts_with(cut),
+        Some(whole) => whole == name,
+        None => false,
+    }
+}
+
+fn those_that_hold<const N: usize>(rules: [(Reason, bool); N]) -> Vec<Reason> {
+    let holding = rules.into_iter().filter(|(_, holds)| *holds);
+    holding.map(|(reason, _)| reason).collect()
 }

@@ -1,4 +1,5 @@
-//! The one definition of the command line. Help, completions, the man page and `docs/flags.md` come from it.
+//! The one definition of the command line. Help, completions, the man page and `docs/flags.md` come
+//! from it.
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
@@ -14,7 +15,8 @@ use crate::{
 
 pub const COMMON: &str = "Machine and policy";
 
-/// Which GPUs can take a job now, why the others cannot, and which CPUs, memory and NICs are next to each
+/// Which GPUs can take a job now, why the others cannot, and which CPUs, memory and NICs are next
+/// to each
 #[derive(Parser)]
 #[command(
     name = "topo-exporter",
@@ -23,7 +25,8 @@ pub const COMMON: &str = "Machine and policy";
     args_override_self = true
 )]
 #[command(
-    after_help = "Without a subcommand it serves. Exit codes: 0 yes, 1 no, 2 error; `run` exits as its command does, or 125."
+    after_help = "Without a subcommand it serves. Exit codes: 0 yes, 1 no, 2 error; `run` exits as \
+                  its command does, or 125."
 )]
 pub struct Cli {
     #[command(subcommand)]
@@ -94,7 +97,7 @@ pub struct Status {
 
 #[derive(Args)]
 pub struct Whereami {
-    /// Either is one line
+    /// Both formats print one line
     #[arg(long, default_value = "text", value_parser = choice::<Format>())]
     pub format: Format,
     #[command(flatten)]
@@ -104,7 +107,13 @@ pub struct Whereami {
 #[derive(Args)]
 pub struct Need {
     /// How many GPUs
-    #[arg(long, value_name = "N", default_value = "1", value_parser = Wanted::parse_gpus, allow_negative_numbers = true)]
+    #[arg(
+        long,
+        value_name = "N",
+        default_value = "1",
+        value_parser = Wanted::parse_gpus,
+        allow_negative_numbers = true
+    )]
     pub gpus: usize,
     /// The least free memory that each must have, such as 20GiB
     #[arg(long, value_name = "SIZE", value_parser = Wanted::parse_size)]
@@ -139,7 +148,11 @@ pub struct Run {
     #[arg(long, default_value = "local", value_parser = choice::<MemoryPolicy>())]
     pub memory: MemoryPolicy,
     /// The command and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    #[arg(
+        required = true,
+        trailing_var_arg = true,
+        value_hint = clap::ValueHint::CommandWithArguments
+    )]
     pub command: Vec<OsString>,
     #[command(flatten)]
     pub common: Common,
@@ -157,7 +170,8 @@ pub struct Common {
         allow_negative_numbers = true
     )]
     pub threshold: Threshold,
-    /// all, none, or indices, UUIDs and PCI addresses separated by commas; it overrides CUDA_VISIBLE_DEVICES and TS_VISIBLE_DEVICES
+    /// all, none, or indices, UUIDs and PCI addresses separated by commas; it overrides
+    /// CUDA_VISIBLE_DEVICES and TS_VISIBLE_DEVICES
     #[arg(
         long = "gpu.visible",
         env = "TOPO_GPU_VISIBLE",
@@ -166,10 +180,23 @@ pub struct Common {
     )]
     pub visible: Option<Mask>,
     /// How many GPUs should be visible and not lost
-    #[arg(long = "gpu.expected", env = "TOPO_GPU_EXPECTED", value_name = "N", value_parser = values::count, allow_negative_numbers = true)]
+    #[arg(
+        long = "gpu.expected",
+        env = "TOPO_GPU_EXPECTED",
+        value_name = "N",
+        value_parser = values::count,
+        allow_negative_numbers = true
+    )]
     pub expected: Option<u32>,
     /// A GPU with more compute processes is busy; raise it where jobs share cards
-    #[arg(long = "gpu.max-processes", env = "TOPO_GPU_MAX_PROCESSES", value_name = "N", default_value = "0", value_parser = values::count, allow_negative_numbers = true)]
+    #[arg(
+        long = "gpu.max-processes",
+        env = "TOPO_GPU_MAX_PROCESSES",
+        value_name = "N",
+        default_value = "0",
+        value_parser = values::count,
+        allow_negative_numbers = true
+    )]
     pub max_processes: u32,
     /// Process names that do not make a GPU busy, separated by commas
     #[arg(
@@ -180,28 +207,73 @@ pub struct Common {
     )]
     pub ignore_processes: Vec<String>,
     /// How long a fatal Xid keeps a GPU faulty, where the driver has no recovery action to ask for
-    #[arg(long = "gpu.xid-hold", env = "TOPO_GPU_XID_HOLD", value_name = "DURATION", default_value = "15m", value_parser = values::duration)]
+    #[arg(
+        long = "gpu.xid-hold",
+        env = "TOPO_GPU_XID_HOLD",
+        value_name = "DURATION",
+        default_value = "15m",
+        value_parser = values::duration
+    )]
     pub xid_hold: Duration,
-    /// Whose cpuset, affinity and quota to report: self, a PID, or host for every online CPU and no quota
-    #[arg(long = "cpu.accessible-to", env = "TOPO_CPU_ACCESSIBLE_TO", value_name = "WHOM", default_value = "self", value_parser = values::accessible_to)]
+    /// Whose cpuset, affinity and quota to report: self, a PID, or host for every online CPU and no
+    /// quota
+    #[arg(
+        long = "cpu.accessible-to",
+        env = "TOPO_CPU_ACCESSIBLE_TO",
+        value_name = "WHOM",
+        default_value = "self",
+        value_parser = values::accessible_to
+    )]
     pub accessible_to: AccessibleTo,
-    /// How long a sample is reused; 0s turns reuse off
-    #[arg(long = "sample.min-interval", env = "TOPO_SAMPLE_MIN_INTERVAL", value_name = "DURATION", default_value = "200ms", value_parser = values::duration)]
+    /// How long the service reuses a sample; 0s turns reuse off
+    #[arg(
+        long = "sample.min-interval",
+        env = "TOPO_SAMPLE_MIN_INTERVAL",
+        value_name = "DURATION",
+        default_value = "200ms",
+        value_parser = values::duration
+    )]
     pub min_interval: Duration,
-    /// How long a request waits for readings; it then gets what has arrived
-    #[arg(long = "sample.timeout", env = "TOPO_SAMPLE_TIMEOUT", value_name = "DURATION", default_value = "2s", value_parser = values::positive_duration)]
-    pub timeout: Duration,
+    /// How long a request waits for readings; it then gets what has arrived. If this is not set, it
+    /// is 2s, and longer while calls keep returning and the scraper allows it
+    #[arg(
+        long = "sample.timeout",
+        env = "TOPO_SAMPLE_TIMEOUT",
+        value_name = "DURATION",
+        value_parser = values::positive_duration
+    )]
+    pub timeout: Option<Duration>,
     /// The NVML library to load, if not libnvidia-ml.so.1
     #[arg(long = "nvml.library", env = "TOPO_NVML_LIBRARY", value_name = "FILE")]
     pub library: Option<PathBuf>,
     /// When a call or a start that has not returned counts as hung
-    #[arg(long = "nvml.hang-after", env = "TOPO_NVML_HANG_AFTER", value_name = "DURATION", default_value = "30s", value_parser = values::positive_duration)]
+    #[arg(
+        long = "nvml.hang-after",
+        env = "TOPO_NVML_HANG_AFTER",
+        value_name = "DURATION",
+        default_value = "30s",
+        value_parser = values::positive_duration
+    )]
     pub hang_after: Duration,
-    /// Whether to keep the driver open between scrapes; auto does, unless a GPU is faulty or waits for a MIG change
-    #[arg(long = "nvml.session", env = "TOPO_NVML_SESSION", value_name = "MODE", default_value = "auto", value_parser = choice::<SessionMode>())]
+    /// Whether to keep the driver open between scrapes; auto does, unless a GPU is faulty or waits
+    /// for a MIG change
+    #[arg(
+        long = "nvml.session",
+        env = "TOPO_NVML_SESSION",
+        value_name = "MODE",
+        default_value = "auto",
+        value_parser = choice::<SessionMode>()
+    )]
     pub session: SessionMode,
     /// Where to learn who holds each GPU, separated by commas; these publish names
-    #[arg(long, env = "TOPO_OWNERS", value_name = "SOURCES", default_value = "none", value_delimiter = ',', value_parser = choice::<Owner>())]
+    #[arg(
+        long,
+        env = "TOPO_OWNERS",
+        value_name = "SOURCES",
+        default_value = "none",
+        value_delimiter = ',',
+        value_parser = choice::<Owner>()
+    )]
     pub owners: Vec<Owner>,
     /// The kubelet's pod-resources socket
     #[arg(
@@ -235,14 +307,27 @@ pub struct Common {
         default_value = "/"
     )]
     pub root: PathBuf,
-    /// Describe the machine of this hwloc export instead: no live readings, and no NVML unless --nvml.library is given
+    /// Describe the machine of this hwloc export instead: no live readings, and no NVML unless
+    /// --nvml.library is given
     #[arg(long = "topology.xml", env = "TOPO_TOPOLOGY_XML", value_name = "FILE")]
     pub xml: Option<PathBuf>,
     /// The least level that is logged
-    #[arg(long = "log.level", env = "TOPO_LOG_LEVEL", value_name = "LEVEL", default_value = "info", value_parser = choice::<LogLevel>())]
+    #[arg(
+        long = "log.level",
+        env = "TOPO_LOG_LEVEL",
+        value_name = "LEVEL",
+        default_value = "info",
+        value_parser = choice::<LogLevel>()
+    )]
     pub log_level: LogLevel,
     /// The format of the log, on standard error
-    #[arg(long = "log.format", env = "TOPO_LOG_FORMAT", value_name = "FORMAT", default_value = "text", value_parser = choice::<Format>())]
+    #[arg(
+        long = "log.format",
+        env = "TOPO_LOG_FORMAT",
+        value_name = "FORMAT",
+        default_value = "text",
+        value_parser = choice::<Format>()
+    )]
     pub log_format: Format,
 }
 

@@ -21,8 +21,8 @@ use super::args::{Common, Format, LogLevel};
 
 /// Starts a log that writes each line before it returns. This suits a subcommand, whose messages
 /// must stay in order with its output.
-pub fn start(flags: &Common, with_time: bool) {
-    install(flags, io::stderr, with_time);
+pub fn start(flags: &Common) {
+    install(flags, io::stderr, false);
 }
 
 /// The log of the service, which drops lines instead of waiting for standard error.

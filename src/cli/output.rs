@@ -7,6 +7,8 @@ use std::{
 
 use anyhow::Context;
 
+use crate::render::plain;
+
 /// The answer is no: a check found a problem, or too few GPUs are available.
 pub const EXIT_NO: u8 = 1;
 pub const EXIT_ERROR: u8 = 2;
@@ -28,4 +30,9 @@ pub fn print(result: &str) -> anyhow::Result<ExitCode> {
 /// Writes to standard error. A failure is ignored, because there is nowhere left to report it.
 pub fn note(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
+}
+
+/// Returns the one line with which the program reports the error that ends it.
+pub fn error_line(error: &anyhow::Error) -> String {
+    format!("topo-exporter: {}\n", plain(&format!("{error:#}")))
 }

@@ -8,19 +8,21 @@ use std::{
 };
 
 use super::{
-    args::{Common, Format, Status, Whereami},
-    log,
+    args::{Format, Status, Whereami},
     output::{EXIT_NO, print},
     runtime::with_sampler,
-    setup,
+    waiting,
 };
 use crate::{
+    assess,
     model::Snapshot,
     read::process,
     render::{check, json, metrics, status, whereami},
+    sampler::Settings,
 };
 
-/// The innermost launcher first: under `srun torchrun` or `sbatch mpirun`, Slurm's rank is the launcher's.
+/// The innermost launcher comes first. Under `srun torchrun` or `sbatch mpirun`, Slurm's rank is
+/// that of the launcher.
 const RANK_VARIABLES: [&str; 5] = [
     "RANK",
     "OMPI_COMM_WORLD_RANK",
@@ -29,57 +31,59 @@ const RANK_VARIABLES: [&str; 5] = [
     "SLURM_PROCID",
 ];
 
-fn snapshot(flags: Common) -> anyhow::Result<Arc<Snapshot>> {
-    let settings = setup::settings(&flags, false)?;
-    log::start(&flags, false);
-    with_sampler(settings, async |sampler, _| {
-        Ok(sampler.snapshot(None).await)
+fn take_snapshot(settings: Settings) -> anyhow::Result<Arc<Snapshot>> {
+    with_sampler(settings, async |sampler| {
+        Ok(waiting::snapshot(sampler).await)
     })
 }
 
-pub fn metrics(flags: Common) -> anyhow::Result<ExitCode> {
-    print(&metrics::render(&*snapshot(flags)?))
+pub fn metrics(settings: Settings) -> anyhow::Result<ExitCode> {
+    let snapshot = take_snapshot(settings)?;
+    print(&metrics::render(&snapshot))
 }
 
-pub fn status(flags: Status) -> anyhow::Result<ExitCode> {
-    let snapshot = snapshot(flags.common)?;
-    let colour = io::stdout().is_terminal()
-        && env::var_os("NO_COLOR").is_none()
-        && env::var_os("TERM").is_none_or(|term| term != "dumb");
-    print(&match flags.format {
-        Format::Text => status::render(&snapshot, flags.links, colour),
-        Format::Json => json::snapshot(&snapshot),
-    })
+pub fn status(flags: &Status, settings: Settings) -> anyhow::Result<ExitCode> {
+    let snapshot = take_snapshot(settings)?;
+    match flags.format {
+        Format::Text => print(&status::render(
+            &snapshot,
+            flags.links,
+            output_takes_colour(),
+        )),
+        Format::Json => print(&json::snapshot(&snapshot)),
+    }
 }
 
-pub fn check(flags: Common) -> anyhow::Result<ExitCode> {
-    let problems = check::problems(&*snapshot(flags)?);
-    print(
-        &problems
-            .iter()
-            .map(|problem| format!("{problem}\n"))
-            .collect::<String>(),
-    )?;
-    Ok(if problems.is_empty() {
-        ExitCode::SUCCESS
-    } else {
-        EXIT_NO.into()
-    })
+fn output_takes_colour() -> bool {
+    let is_dumb_terminal = env::var_os("TERM").is_some_and(|term| term == "dumb");
+    io::stdout().is_terminal() && env::var_os("NO_COLOR").is_none() && !is_dumb_terminal
 }
 
-pub fn whereami(flags: Whereami) -> anyhow::Result<ExitCode> {
+pub fn check(settings: Settings) -> anyhow::Result<ExitCode> {
+    let snapshot = take_snapshot(settings)?;
+    let problems = assess::problems(&snapshot);
+    if problems.is_empty() {
+        return Ok(ExitCode::SUCCESS);
+    }
+    print(&check::render(&problems))?;
+    Ok(EXIT_NO.into())
+}
+
+pub fn whereami(flags: &Whereami, settings: Settings) -> anyhow::Result<ExitCode> {
     let process = whereami::Process {
         host: process::host_name()?,
-        rank: RANK_VARIABLES
-            .iter()
-            .find_map(|name| env::var(name).ok()?.trim().parse().ok()),
+        rank: RANK_VARIABLES.into_iter().find_map(number_in_variable),
         pu: nix::sched::sched_getcpu()?.try_into()?,
         allowed: process::own_affinity()?,
     };
-    let snapshot = snapshot(flags.common)?;
-    // One write, so that the lines of many ranks do not mix.
-    print(&match flags.format {
-        Format::Text => whereami::text(&snapshot, &process),
-        Format::Json => whereami::json(&snapshot, &process),
-    })
+    let snapshot = take_snapshot(settings)?;
+    // The line is written at once, so that the lines of many ranks do not mix.
+    match flags.format {
+        Format::Text => print(&whereami::text(&snapshot, &process)),
+        Format::Json => print(&whereami::json(&snapshot, &process)),
+    }
+}
+
+fn number_in_variable(name: &str) -> Option<u32> {
+    env::var(name).ok()?.trim().parse().ok()
 }

@@ -2,31 +2,32 @@
 
 use std::{path::Path, process::ExitCode};
 
-use anyhow::bail;
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
 };
 
-use super::{args::Serve, log::BackgroundLog, output::EXIT_ERROR, runtime::with_sampler, setup};
+use super::{
+    args::Serve,
+    log::BackgroundLog,
+    output::{EXIT_ERROR, error_line},
+    runtime::with_sampler,
+};
 use crate::{
     http::{self, AccessControl, ListenAddress},
     read::process::host_name,
-    render::plain,
     sampler::Settings,
 };
 
-pub fn serve(flags: Serve) -> anyhow::Result<ExitCode> {
-    // The settings come first, because they must be made while the process has only one thread.
-    let settings = setup::settings(&flags.common, true);
+/// If the settings could not be made, that is reported like any other error of the service.
+pub fn serve(flags: &Serve, settings: anyhow::Result<Settings>) -> anyhow::Result<ExitCode> {
     let log = BackgroundLog::start(&flags.common)?;
-    match settings.and_then(|settings| serve_until_stopped(&flags, settings)) {
+    match settings.and_then(|settings| serve_until_stopped(flags, settings)) {
         Ok(()) => Ok(ExitCode::SUCCESS),
         // The error goes through the log's queue. Written directly to a full pipe, it would keep
         // the process from exiting.
         Err(error) => {
-            let message = plain(&format!("{error:#}"));
-            log.note(&format!("topo-exporter: {message}\n"));
+            log.note(&error_line(&error));
             Ok(ExitCode::from(EXIT_ERROR))
         }
     }
@@ -38,14 +39,13 @@ fn serve_until_stopped(flags: &Serve, settings: Settings) -> anyhow::Result<()> 
         Some(path) => Some(AccessControl::load(path)?),
         None => None,
     };
-    with_sampler(settings, async |sampler, reader| {
+    with_sampler(settings, async |sampler| {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
         let listeners = listen(&flags.listen)?;
         sampler.warm_up();
         tokio::select! {
             never = http::serve(listeners, access, sampler.clone(), host) => match never {},
-            () = reader.failed() => bail!("the sampler has failed"),
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }

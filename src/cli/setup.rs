@@ -1,6 +1,11 @@
-//! Turns the common flags and the environment into a sampler's settings, refusing what cannot work.
+//! Turns the common flags and the environment into a sampler's settings, and refuses what cannot
+//! work.
 
-use std::env;
+use std::{
+    env,
+    path::{self, Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, ensure};
 
@@ -8,89 +13,106 @@ use super::args::{Common, Owner};
 use crate::{
     model::{Policy, Visibility},
     read::host::{hwloc, xml},
-    sampler::{AccessibleTo, Settings},
+    sampler::{AccessibleTo, Purpose, Settings},
 };
 
-/// Call it once, before any thread starts.
-pub fn settings(flags: &Common, serving: bool) -> anyhow::Result<Settings> {
-    let root = std::path::absolute(&flags.root)?;
-    root.read_dir()
-        .with_context(|| format!("--path.rootfs {}", root.display()))?;
-    if flags.xml.is_none() {
-        let is_root = root.join("sys").is_dir() || root.join("proc").is_dir();
-        ensure!(
-            is_root,
-            "--path.rootfs {}: it holds neither sys nor proc",
-            root.display()
-        );
-        if let AccessibleTo::Process(pid) = flags.accessible_to {
-            ensure!(
-                root.join(format!("proc/{pid}")).is_dir(),
-                "--cpu.accessible-to {pid}: no such process"
-            );
-        }
-    }
-    // SAFETY: as this function's contract says, there is no other thread.
-    let described = unsafe {
-        hwloc::prepare_environment(&root);
-        flags
-            .xml
-            .as_deref()
-            .map(|file| xml::load(file))
-            .transpose()
-            .context("--topology.xml")?
+const DEFAULT_LIBRARY: &str = "libnvidia-ml.so.1";
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// # Safety
+/// No other thread may exist, because this changes the environment and may fork.
+pub unsafe fn settings(flags: &Common, purpose: Purpose) -> anyhow::Result<Settings> {
+    let root = path::absolute(&flags.root)?;
+    check_root(&root, flags)?;
+    // SAFETY: the caller has no other thread.
+    unsafe { hwloc::prepare_environment(&root) };
+    let described = match &flags.xml {
+        // SAFETY: the caller has no other thread.
+        Some(file) => Some(unsafe { xml::load(file) }.context("--topology.xml")?),
+        None => None,
     };
-    let owner = |owner: Owner| flags.owners.contains(&owner);
+    let has_owner = |owner: Owner| flags.owners.contains(&owner);
     Ok(Settings {
+        purpose,
         policy: policy(flags)?,
-        library: flags
-            .library
-            .clone()
-            .or_else(|| described.is_none().then(|| "libnvidia-ml.so.1".into())),
         root,
         described,
         accessible_to: flags.accessible_to,
+        library: library(flags),
         session: flags.session,
+        hang_after: flags.hang_after,
         min_interval: flags.min_interval,
-        timeout: flags.timeout,
-        serving,
-        users: owner(Owner::Users),
-        slurm_job_dir: owner(Owner::Slurm).then(|| flags.slurm_job_dir.clone()),
-        kubelet_socket: owner(Owner::Kubernetes).then(|| flags.kubelet_socket.clone()),
+        timeout: flags.timeout.unwrap_or(DEFAULT_TIMEOUT),
+        timeout_is_fixed: flags.timeout.is_some(),
+        users: has_owner(Owner::Users),
+        slurm_job_dir: has_owner(Owner::Slurm).then(|| flags.slurm_job_dir.clone()),
+        kubelet_socket: has_owner(Owner::Kubernetes).then(|| flags.kubelet_socket.clone()),
         claims_dir: flags.claims_dir.clone(),
     })
 }
 
+fn check_root(root: &Path, flags: &Common) -> anyhow::Result<()> {
+    root.read_dir()
+        .with_context(|| format!("--path.rootfs {}", root.display()))?;
+    if flags.xml.is_some() {
+        return Ok(());
+    }
+    let has_kernel_files = root.join("sys").is_dir() || root.join("proc").is_dir();
+    ensure!(
+        has_kernel_files,
+        "--path.rootfs {}: it holds neither sys nor proc",
+        root.display()
+    );
+    if let AccessibleTo::Process(pid) = flags.accessible_to {
+        let process_exists = root.join(format!("proc/{pid}")).is_dir();
+        ensure!(process_exists, "--cpu.accessible-to {pid}: no such process");
+    }
+    Ok(())
+}
+
+/// An export describes another machine, so this one's driver is not loaded unless it is named.
+fn library(flags: &Common) -> Option<PathBuf> {
+    match (&flags.library, &flags.xml) {
+        (Some(library), _) => Some(library.clone()),
+        (None, Some(_)) => None,
+        (None, None) => Some(DEFAULT_LIBRARY.into()),
+    }
+}
+
 fn policy(flags: &Common) -> anyhow::Result<Policy> {
-    let variable = |name: &str| env::var_os(name).map(|value| value.to_string_lossy().into_owned());
-    let task_spooler = variable("TS_VISIBLE_DEVICES").filter(|_| flags.visible.is_none());
-    let visibility = Visibility {
-        flag: flags.visible.clone(),
-        task_spooler: task_spooler
-            .as_deref()
-            .map(Visibility::parse_task_spooler)
-            .transpose()
-            .context("TS_VISIBLE_DEVICES")?,
-        cuda: variable("CUDA_VISIBLE_DEVICES")
-            .as_deref()
-            .map(Visibility::parse_cuda),
-        cuda_in_bus_order: variable("CUDA_DEVICE_ORDER").as_deref() == Some("PCI_BUS_ID"),
-    };
-    // The kernel knows a process by the last part of its path.
-    let names = flags
-        .ignore_processes
-        .iter()
-        .filter_map(|name| name.trim().rsplit('/').next());
+    let mut ignored_processes = Vec::new();
+    for path in &flags.ignore_processes {
+        // The kernel knows a process by the last part of its path.
+        let name = path.trim().rsplit('/').next().unwrap_or_default();
+        if !name.is_empty() {
+            ignored_processes.push(name.into());
+        }
+    }
     Ok(Policy {
         threshold: flags.threshold,
-        visibility,
+        visibility: visibility(flags)?,
         expected: flags.expected,
         max_processes: flags.max_processes as usize,
-        ignored_processes: names
-            .filter(|name| !name.is_empty())
-            .map(String::from)
-            .collect(),
+        ignored_processes,
         xid_hold: flags.xid_hold,
-        hang_after: flags.hang_after,
     })
+}
+
+fn visibility(flags: &Common) -> anyhow::Result<Visibility> {
+    let task_spooler = match variable("TS_VISIBLE_DEVICES") {
+        Some(text) if flags.visible.is_none() => {
+            Some(Visibility::parse_task_spooler(&text).context("TS_VISIBLE_DEVICES")?)
+        }
+        _ => None,
+    };
+    Ok(Visibility {
+        flag: flags.visible.clone(),
+        task_spooler,
+        cuda: variable("CUDA_VISIBLE_DEVICES").map(|text| Visibility::parse_cuda(&text)),
+        cuda_in_bus_order: variable("CUDA_DEVICE_ORDER").is_some_and(|order| order == "PCI_BUS_ID"),
+    })
+}
+
+fn variable(name: &str) -> Option<String> {
+    Some(env::var_os(name)?.to_string_lossy().into_owned())
 }

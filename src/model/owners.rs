@@ -24,19 +24,25 @@ pub struct Workload {
 #[derive(Clone, Debug)]
 pub struct Allocation {
     pub workload: Workload,
-    /// `None` for a GPU that the scheduler named in a way that we cannot read.
+    /// This is `None` for a GPU that the scheduler named in a way that we cannot parse.
     pub device: Option<DeviceName>,
 }
 
-/// The claim keys that are held.
+/// The ranges of claim keys that are held.
 #[derive(Clone, Debug, Default)]
 pub struct Claims(pub Vec<RangeInclusive<i64>>);
 
 impl Claims {
-    /// The byte whose lock claims a card: 62 bits of FNV-1a. Every version on a machine must agree on it.
+    /// Returns the offset of the byte whose lock claims a card: the low 62 bits of the FNV-1a hash
+    /// of its UUID. Every version of this program on a machine must agree on it.
     pub fn key(uuid: &GpuUuid) -> i64 {
-        let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
-        (uuid.0.bytes().fold(0xcbf2_9ce4_8422_2325, step) & (u64::MAX >> 2)) as i64
+        const FNV_OFFSET_BASIS: u64 = 0xcbf2_9ce4_8422_2325;
+        const FNV_PRIME: u64 = 0x0100_0000_01b3;
+        let mut hash = FNV_OFFSET_BASIS;
+        for byte in uuid.0.bytes() {
+            hash = (hash ^ u64::from(byte)).wrapping_mul(FNV_PRIME);
+        }
+        (hash & (u64::MAX >> 2)) as i64
     }
 
     pub fn holds(&self, uuid: &GpuUuid) -> bool {

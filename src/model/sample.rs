@@ -6,42 +6,12 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use serde::{Deserialize, Serialize};
-
 use super::{
-    Allocation, Bus, Claims, CpuSet, Cpus, Driver, IdSet, Limits, Node, NodeId, NodeSet,
-    NvmlStatus, Ram, Scheduler,
+    Allocation, Bus, Claims, CpuSet, Cpus, Driver, Gap, IdSet, Limits, Node, NodeId, NodeSet,
+    NvmlStatus, Ram, Reading, Scheduler,
 };
 
-/// A value, or the reason there is none.
-pub type Reading<T> = Result<T, Gap>;
-
-#[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
-pub enum Gap {
-    #[error("not supported here")]
-    Unsupported,
-    #[error("permission denied")]
-    Denied,
-    #[error("the GPU is lost")]
-    Lost,
-    #[error("the GPU needs a reset")]
-    NeedsReset,
-    #[error("the driver gave an unknown error")]
-    Unknown,
-    #[error("no answer in time")]
-    Late,
-    #[error("{0}")]
-    Failed(String),
-}
-
-/// The gap of a reading that should have been there.
-pub fn failure<T>(reading: &Reading<T>) -> Option<&Gap> {
-    reading
-        .as_ref()
-        .err()
-        .filter(|gap| **gap != Gap::Unsupported)
-}
-
+/// A reader whose health is reported by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 #[strum(serialize_all = "snake_case")]
 pub enum Source {
@@ -61,7 +31,7 @@ pub enum Source {
 
 #[derive(Clone, Debug)]
 pub struct Health {
-    /// The first thing that it failed to read.
+    /// Why the source failed. If it failed in several ways, this is the first.
     pub problem: Option<Gap>,
     pub duration: Duration,
 }
@@ -78,18 +48,18 @@ pub struct Sample {
     pub limits: Limits,
     pub bus: Reading<Bus>,
     pub driver: Driver,
-    /// Elsewhere, the driver hides other processes from us.
+    /// In any other PID namespace, the driver hides the processes of the host from us.
     pub in_host_pid_namespace: bool,
     pub claims: Reading<Claims>,
-    /// An entry for each scheduler that is on.
+    /// This has an entry for each scheduler in `--owners`.
     pub allocations: BTreeMap<Scheduler, Reading<Vec<Allocation>>>,
-    /// Present if users are on.
+    /// The names by uid, if `--owners` has `users`.
     pub user_names: Option<Arc<BTreeMap<u32, String>>>,
     pub sources: BTreeMap<Source, Health>,
 }
 
 impl Sample {
-    /// A sample for which nothing has arrived yet.
+    /// Returns a sample for which nothing has arrived yet.
     pub fn pending() -> Self {
         Self {
             started: Instant::now(),
@@ -109,32 +79,30 @@ impl Sample {
         }
     }
 
-    /// By id.
+    /// Returns the nodes in the order of their ids, or none if they could not be read.
     pub fn nodes(&self) -> &[Node] {
         self.nodes.as_deref().unwrap_or_default()
     }
 
     pub fn node(&self, id: NodeId) -> Option<&Node> {
-        self.nodes().get(
-            self.nodes()
-                .binary_search_by_key(&id, |node| node.id)
-                .ok()?,
-        )
+        let position = self
+            .nodes()
+            .binary_search_by_key(&id, |node| node.id)
+            .ok()?;
+        Some(&self.nodes()[position])
     }
 
-    /// The cores with at least one PU in the set; unknown where the machine describes no cores.
+    /// Counts the cores that have at least one PU in the set. Some machines describe no cores.
     pub fn cores_in(&self, set: &CpuSet) -> Option<usize> {
-        let core_of = &self
-            .cpus
-            .as_ref()
-            .ok()
-            .filter(|cpus| cpus.cores > 0)?
-            .core_of;
-        Some(
-            set.iter()
-                .filter_map(|pu| core_of.get(&pu).copied())
-                .collect::<IdSet>()
-                .len(),
-        )
+        let cpus = self.cpus.as_ref().ok()?;
+        if cpus.cores == 0 {
+            return None;
+        }
+        let cores: IdSet = set
+            .iter()
+            .filter_map(|pu| cpus.core_of.get(&pu))
+            .copied()
+            .collect();
+        Some(cores.len())
     }
 }

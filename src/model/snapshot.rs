@@ -1,13 +1,11 @@
 //! A sample with its conclusions. Every surface renders this.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
-    CpuSet, GpuMemory, Identity, Link, Node, NodeId, NodeSet, NvmlStatus, PciAddress, Policy,
-    Readings, Reason, Sample, SliceReadings, Verdict, Workload, XidCount,
+    CpuSet, CudaIndex, Details, Evidence, GpuIndex, GpuMemory, Identity, Link, Node, NodeId,
+    NodeSet, NvmlStatus, PciAddress, Policy, Reason, RuntimeIndex, Sample, SliceReadings, Verdict,
+    Workload, XidCounts,
 };
 
 #[derive(Clone, Debug)]
@@ -21,22 +19,27 @@ pub struct Snapshot {
     pub gpu_nodes: NodeSet,
     /// The visible GPUs, by index and then address.
     pub gpus: Vec<Gpu>,
-    /// Failing entries of NVML's list that match no one card on the bus, so that no series can name them.
+    /// How many entries of NVML's list are failing and match no single card on the bus. No series
+    /// can name them.
     pub unidentified_gpus: usize,
+    /// Since the previous sample, a card has come, gone or changed its driver.
+    pub gpus_changed: bool,
     pub accelerators: Vec<Accelerator>,
     pub warnings: Vec<String>,
 }
 
 impl Snapshot {
-    /// Visible and not lost; unknown if neither the bus nor the driver could be read.
+    /// Counts the GPUs that are visible and not lost. The count is unknown if neither the bus nor
+    /// the driver could be read.
     pub fn present_gpus(&self) -> Option<usize> {
-        let known = self.sample.bus.is_ok() || self.nvml_status == NvmlStatus::Ok;
-        known.then(|| {
-            self.gpus
-                .iter()
-                .filter(|gpu| !gpu.verdict.has(Reason::Lost))
-                .count()
-        })
+        if self.sample.bus.is_err() && self.nvml_status != NvmlStatus::Ok {
+            return None;
+        }
+        let present = self
+            .gpus
+            .iter()
+            .filter(|gpu| !gpu.verdict.has(Reason::Lost));
+        Some(present.count())
     }
 
     pub fn node_kind(&self, node: &Node) -> NodeKind {
@@ -49,7 +52,7 @@ impl Snapshot {
         }
     }
 
-    /// The known paths from a GPU to the others.
+    /// Returns the known paths from a GPU to the others.
     pub fn paths(&self, gpu: &Gpu) -> impl Iterator<Item = (PciAddress, Link)> {
         self.gpus
             .iter()
@@ -57,7 +60,7 @@ impl Snapshot {
             .filter_map(|(peer, link)| peer.identity.address.zip(*link))
     }
 
-    /// The part of these CPUs that is accessible.
+    /// Returns the part of these CPUs that is accessible.
     pub fn accessible_among(&self, cpus: &CpuSet) -> Option<CpuSet> {
         Some(self.accessible_cpus.as_ref()?.intersection(cpus))
     }
@@ -80,40 +83,43 @@ pub struct Locality {
 #[derive(Clone, Debug)]
 pub struct Gpu {
     pub identity: Arc<Identity>,
-    /// The index that NVML first gave it.
-    pub index: Option<u32>,
+    pub index: Option<GpuIndex>,
+    pub cuda_index: Option<CudaIndex>,
     /// Its number inside a CUDA program that starts with our environment.
-    pub cuda_number: Option<usize>,
+    pub runtime_index: Option<RuntimeIndex>,
     pub locality: Locality,
-    pub readings: Option<Arc<Readings>>,
+    pub evidence: Option<Arc<Evidence>>,
+    pub details: Details,
+    /// The sample is unfinished, and is still waiting for readings of this card.
+    pub is_awaited: bool,
     pub verdict: Verdict,
     pub compute_processes: Option<usize>,
-    pub xids: BTreeMap<u64, XidCount>,
+    pub xids: XidCounts,
     pub slices: Vec<Slice>,
     /// The path to each of [`Snapshot::gpus`].
     pub links: Vec<Option<Link>>,
     pub nics: Vec<Nic>,
     pub workloads: BTreeSet<Workload>,
-    /// Bytes by user name; the name is empty for processes that cannot be seen.
+    /// The bytes that each user holds. The name is empty for processes that cannot be seen.
     pub owners: Vec<(String, u64)>,
 }
 
 impl Gpu {
     pub fn memory(&self) -> Option<&GpuMemory> {
-        self.readings.as_ref()?.usage.memory.as_ref().ok()
+        self.evidence.as_ref()?.usage.memory.as_ref().ok()
     }
 
-    /// How messages name it: `GPU 3 (0000:3b:00.0)`.
+    /// Returns how messages name it, as in `GPU 3 (0000:3b:00.0)`.
     pub fn label(&self) -> String {
-        let Identity { address, uuid, .. } = &*self.identity;
-        let id = address
-            .map(|a| a.to_string())
-            .or_else(|| Some(uuid.as_ref()?.to_string()))
-            .unwrap_or_default();
-        self.index.map_or_else(
-            || format!("GPU {id}"),
-            |index| format!("GPU {index} ({id})"),
-        )
+        let id = match (self.identity.address, &self.identity.uuid) {
+            (Some(address), _) => address.to_string(),
+            (None, Some(uuid)) => uuid.to_string(),
+            (None, None) => String::new(),
+        };
+        match self.index {
+            Some(index) => format!("GPU {index} ({id})"),
+            None => format!("GPU {id}"),
+        }
     }
 }
 

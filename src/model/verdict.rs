@@ -1,10 +1,13 @@
 //! Whether a card can take a job, and why not.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, fmt};
 
+use itertools::Itertools;
 use strum::{Display, VariantArray};
 
-/// In order of precedence.
+use super::{Gap, NvmlStatus};
+
+/// The most serious state comes first. A card's state is the most serious one of its reasons.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, VariantArray)]
 #[strum(serialize_all = "snake_case")]
 pub enum State {
@@ -84,14 +87,35 @@ impl Verdict {
     }
 }
 
-impl std::fmt::Display for Verdict {
-    /// `busy (memory, processes)`
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let reasons: Vec<String> = self.reasons.iter().map(Reason::to_string).collect();
-        if reasons.is_empty() {
-            self.state().fmt(f)
-        } else {
-            write!(f, "{} ({})", self.state(), reasons.join(", "))
+/// Spells a verdict as `available` or as `busy (memory, processes)`.
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.reasons.is_empty() {
+            return self.state().fmt(f);
         }
+        write!(f, "{} ({})", self.state(), self.reasons.iter().format(", "))
     }
+}
+
+/// Something that makes a health check fail.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Problem {
+    /// A GPU is faulty, or its health could not be read.
+    Gpu {
+        label: String,
+        verdict: Verdict,
+    },
+    /// NVML lists this many failing GPUs that match no single card on the bus.
+    UnidentifiedGpus(usize),
+    MissingGpus {
+        expected: usize,
+        present: usize,
+    },
+    /// NVML does not work, and nothing else can tell whether the machine has GPUs.
+    Driver {
+        status: NvmlStatus,
+        cause: Option<String>,
+    },
+    /// The PCI bus could not be read, so a card that NVML does not list would go unnoticed.
+    Bus(Gap),
 }

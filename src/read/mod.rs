@@ -1,6 +1,5 @@
 //! All input. Readers report what they found, or why they found nothing, and judge none of it.
 
-pub mod claims;
 mod files;
 pub mod host;
 pub mod nvml;

@@ -1,11 +1,13 @@
-//! The documents of `/api/v1`. They have their own types, so that no inner change reaches a client; see `docs/api.md`.
+//! The documents of `/api/v1`, which `docs/api.md` describes. They have types of their own, so that
+//! no inner change reaches a client.
 
 use std::{collections::BTreeSet, fmt::Display, time::UNIX_EPOCH};
 
 use serde::Serialize;
 
+use super::text;
 use crate::{
-    model::{self, GpuMemory, Ram, Snapshot, Workload},
+    model::{self, GpuIndex, GpuMemory, Minor, Ram, Snapshot, Workload},
     select::Selection,
 };
 
@@ -54,7 +56,7 @@ struct Node {
 
 #[derive(Serialize)]
 struct GpuId<'a> {
-    index: Option<u32>,
+    index: Option<GpuIndex>,
     uuid: Option<&'a str>,
     pci_bus_id: Option<String>,
     numa_node: Option<u32>,
@@ -69,7 +71,7 @@ struct Verdict {
 }
 
 #[derive(Serialize)]
-struct Judged<'a> {
+struct GpuSummary<'a> {
     #[serde(flatten)]
     id: GpuId<'a>,
     #[serde(flatten)]
@@ -80,8 +82,8 @@ struct Judged<'a> {
 #[derive(Serialize)]
 struct Gpu<'a> {
     #[serde(flatten)]
-    judged: Judged<'a>,
-    minor: Option<u32>,
+    summary: GpuSummary<'a>,
+    minor: Option<Minor>,
     model: Option<&'a str>,
     cpulist: Option<String>,
     processes: Option<usize>,
@@ -163,14 +165,14 @@ struct Pick<'a> {
 struct Error<'a> {
     error: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
-    gpus: Option<Vec<Judged<'a>>>,
+    gpus: Option<Vec<GpuSummary<'a>>>,
 }
 
 pub(super) fn line(document: &impl Serialize) -> String {
     serde_json::to_string(document).expect("documents hold no map") + "\n"
 }
 
-fn spelled(value: Option<impl Display>) -> Option<String> {
+fn as_text(value: Option<impl Display>) -> Option<String> {
     value.map(|value| value.to_string())
 }
 
@@ -208,27 +210,28 @@ fn verdict(verdict: &model::Verdict) -> Verdict {
 }
 
 fn allocations(workloads: &BTreeSet<Workload>) -> Vec<Allocation<'_>> {
-    let each = workloads.iter();
-    each.map(|w| Allocation {
-        scheduler: w.scheduler.to_string(),
-        namespace: &w.namespace,
-        workload: &w.name,
-        container: &w.container,
-    })
-    .collect()
+    workloads
+        .iter()
+        .map(|workload| Allocation {
+            scheduler: workload.scheduler.to_string(),
+            namespace: &workload.namespace,
+            workload: &workload.name,
+            container: &workload.container,
+        })
+        .collect()
 }
 
 fn id(gpu: &model::Gpu) -> GpuId<'_> {
     GpuId {
         index: gpu.index,
         uuid: gpu.identity.uuid.as_ref().map(|uuid| uuid.0.as_str()),
-        pci_bus_id: spelled(gpu.identity.address),
+        pci_bus_id: as_text(gpu.identity.address),
         numa_node: gpu.locality.node.map(|node| node.0),
     }
 }
 
-fn judged(gpu: &model::Gpu) -> Judged<'_> {
-    Judged {
+fn summary(gpu: &model::Gpu) -> GpuSummary<'_> {
+    GpuSummary {
         id: id(gpu),
         verdict: verdict(&gpu.verdict),
         memory: gpu.memory().map(memory),
@@ -249,10 +252,10 @@ fn gpu<'a>(snapshot: &Snapshot, gpu: &'a model::Gpu) -> Gpu<'a> {
         allocations: allocations(&slice.workloads),
     };
     Gpu {
-        judged: judged(gpu),
+        summary: summary(gpu),
         minor: gpu.identity.minor,
         model: gpu.identity.model.as_deref(),
-        cpulist: spelled(gpu.locality.cpus.as_ref()),
+        cpulist: as_text(gpu.locality.cpus.as_ref()),
         processes: gpu.compute_processes,
         links: snapshot
             .paths(gpu)
@@ -280,15 +283,15 @@ pub fn snapshot<'a>(snapshot: &'a Snapshot) -> String {
     let (cpus, versions) = (sample.cpus.as_ref().ok(), sample.driver.versions.as_ref());
     let node = |node: &model::Node| Node {
         id: node.id.0,
-        kind: spelled(node.cpus.is_ok().then(|| snapshot.node_kind(node))),
-        cpulist: spelled(node.cpus.as_ref().ok()),
+        kind: as_text(node.cpus.is_ok().then(|| snapshot.node_kind(node))),
+        cpulist: as_text(node.cpus.as_ref().ok()),
         memory: host_memory(&node.ram),
     };
     let accelerator = |card: &'a model::Accelerator| Accelerator {
         pci_bus_id: card.address.to_string(),
         vendor: &card.vendor,
         numa_node: card.locality.node.map(|node| node.0),
-        cpulist: spelled(card.locality.cpus.as_ref()),
+        cpulist: as_text(card.locality.cpus.as_ref()),
     };
     line(&Machine {
         timestamp_seconds: sample
@@ -308,7 +311,7 @@ pub fn snapshot<'a>(snapshot: &'a Snapshot) -> String {
                 .filter(|packages| *packages > 0),
             cores: cpus.map(|cpus| cpus.cores).filter(|cores| *cores > 0),
             pus: cpus.map(|cpus| cpus.online.len()),
-            accessible_cpulist: spelled(snapshot.accessible_cpus.as_ref()),
+            accessible_cpulist: as_text(snapshot.accessible_cpus.as_ref()),
             quota_pus: sample.limits.quota_pus.clone().ok().flatten(),
         },
         memory: host_memory(&sample.ram),
@@ -333,16 +336,16 @@ pub fn snapshot<'a>(snapshot: &'a Snapshot) -> String {
 pub fn pick(selection: &Selection) -> String {
     line(&Pick {
         gpus: selection.gpus.iter().map(|gpu| id(gpu)).collect(),
-        cuda_visible_devices: super::pick::uuids(selection),
+        cuda_visible_devices: text::uuids(selection),
         cpulist: selection.cpus.to_string(),
         numa_nodes: selection.nodes.iter().collect(),
     })
 }
 
-/// With a snapshot, it tells each card's verdict too.
+/// If a snapshot is given, the document also has the verdict of each card.
 pub fn error(error: &str, snapshot: Option<&Snapshot>) -> String {
     line(&Error {
         error,
-        gpus: snapshot.map(|snapshot| snapshot.gpus.iter().map(judged).collect()),
+        gpus: snapshot.map(|snapshot| snapshot.gpus.iter().map(summary).collect()),
     })
 }

@@ -2,6 +2,7 @@
 
 mod catalogue;
 pub mod check;
+mod family;
 pub mod json;
 pub mod metrics;
 pub mod page;
@@ -10,4 +11,4 @@ pub mod status;
 mod text;
 pub mod whereami;
 
-pub use text::plain;
+pub use text::{plain, uuids};

@@ -1,36 +1,27 @@
 //! A selection in the forms that shells and schedulers take, and why there is none.
 
+use itertools::Itertools;
 use serde::Serialize;
 
 use super::{
     json,
-    text::{count, gibibytes, or_empty, plain},
+    text::{count, gibibytes, or_empty, plain, uuids},
 };
 use crate::{
     model::{Gpu, Snapshot},
     select::{Selection, Wanted},
 };
 
-pub fn uuids(selection: &Selection) -> String {
-    plain(
-        &selection
-            .gpus
-            .iter()
-            .map(|gpu| or_empty(gpu.identity.uuid.as_ref()))
-            .collect::<Vec<_>>()
-            .join(","),
-    )
-}
-
-pub fn indices(selection: &Selection) -> Vec<String> {
+/// Returns the numbers that name the GPUs in `CUDA_VISIBLE_DEVICES`.
+pub fn cuda_indices(selection: &Selection) -> String {
     selection
         .gpus
         .iter()
-        .map(|gpu| or_empty(gpu.index))
-        .collect()
+        .map(|gpu| or_empty(gpu.cuda_index))
+        .join(",")
 }
 
-/// Quoted only where a shell could take it for more than a word.
+/// The value is quoted only where a shell could take it for more than one word.
 fn export(name: &str, value: &str) -> String {
     let is_word = value
         .bytes()
@@ -47,54 +38,56 @@ pub(super) fn export_devices(selection: &Selection) -> String {
 }
 
 pub fn env(selection: &Selection) -> String {
+    let devices = export_devices(selection);
     let cpus = export("TOPO_LOCAL_CPULIST", &selection.cpus.to_string());
     let nodes = export("TOPO_LOCAL_NUMA_NODES", &selection.nodes.to_string());
-    format!("{}\n{cpus}\n{nodes}\n", export_devices(selection))
+    format!("{devices}\n{cpus}\n{nodes}\n")
 }
 
+/// Spark's tasks give an address to CUDA as a device number, in the environment that they inherit.
 pub fn spark(selection: &Selection) -> String {
     #[derive(Serialize)]
     struct ResourceInformation {
         name: &'static str,
         addresses: Vec<String>,
     }
+    let addresses = selection.gpus.iter().map(|gpu| or_empty(gpu.runtime_index));
     json::line(&ResourceInformation {
         name: "gpu",
-        addresses: indices(selection),
+        addresses: addresses.collect(),
     })
 }
 
 pub fn shortage(snapshot: &Snapshot, wanted: Wanted) -> String {
-    let fitting = snapshot
+    let acceptable = snapshot
         .gpus
         .iter()
         .filter(|gpu| wanted.accepts(gpu))
         .count();
     format!(
-        "{} wanted, but {fitting} of {} can be had",
+        "{} wanted, but {acceptable} of {} can be had",
         count(wanted.gpus, "GPU"),
         snapshot.gpus.len()
     )
 }
 
-/// A line for each card.
+/// Returns a line for each card.
 pub fn reasons(snapshot: &Snapshot, wanted: Wanted) -> String {
-    let line = |gpu: &Gpu| {
-        let floor = gpu
-            .memory()
-            .filter(|_| gpu.verdict.is_available() && !wanted.accepts(gpu));
-        let floor = floor.map(|memory| {
-            format!(
-                ", but its {} GiB free is below --min-free",
-                gibibytes(memory.free_bytes)
-            )
-        });
-        format!(
-            "  {}: {}{}\n",
-            plain(&gpu.label()),
-            gpu.verdict,
-            or_empty(floor)
-        )
-    };
-    snapshot.gpus.iter().map(line).collect()
+    snapshot
+        .gpus
+        .iter()
+        .map(|gpu| reason_line(gpu, wanted))
+        .collect()
+}
+
+fn reason_line(gpu: &Gpu, wanted: Wanted) -> String {
+    let mut line = format!("  {}: {}", plain(&gpu.label()), gpu.verdict);
+    if let Some(memory) = gpu.memory()
+        && gpu.verdict.is_available()
+        && !wanted.accepts(gpu)
+    {
+        let free = gibibytes(memory.free_bytes);
+        line += &format!(", but its {free} GiB free is below --min-free");
+    }
+    line + "\n"
 }

@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, fmt::Display};
 use itertools::Itertools;
 
 use crate::model::{Gpu, Node, NodeId, NodeKind, Ram, Snapshot, Workload};
+use crate::select::Selection;
 
 const GIBIBYTE: f64 = (1u64 << 30) as f64;
 
@@ -199,4 +200,13 @@ pub fn nics(gpu: &Gpu) -> Vec<String> {
         texts.push(format!("{name} ({})", nic.link));
     }
     texts
+}
+
+/// Returns the value of `CUDA_VISIBLE_DEVICES` that names the chosen GPUs.
+pub fn uuids(selection: &Selection) -> String {
+    let mut uuids = selection
+        .gpus
+        .iter()
+        .map(|gpu| or_empty(gpu.identity.uuid.as_ref()));
+    plain(&uuids.join(","))
 }

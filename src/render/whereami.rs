@@ -6,7 +6,7 @@ use super::{
     json,
     text::{or_empty, plain},
 };
-use crate::model::{Binding, CpuSet, Gpu, Snapshot};
+use crate::model::{Binding, CpuSet, Gpu, MachineIndex, NodeId, RuntimeIndex, Snapshot};
 
 /// What the process knows of itself.
 pub struct Process {
@@ -21,66 +21,67 @@ struct Place<'a> {
     host: &'a str,
     rank: Option<u32>,
     pu: u32,
-    numa_node: Option<u32>,
+    numa_node: Option<NodeId>,
     cpulist: String,
     gpus: Vec<SeenGpu>,
 }
 
 #[derive(Serialize)]
 struct SeenGpu {
-    runtime_index: usize,
-    machine_index: Option<usize>,
+    runtime_index: RuntimeIndex,
+    machine_index: Option<MachineIndex>,
     pci_bus_id: Option<String>,
     uuid: Option<String>,
-    numa_node: Option<u32>,
+    numa_node: Option<NodeId>,
     local: Option<bool>,
 }
 
 fn place<'a>(snapshot: &Snapshot, process: &'a Process) -> Place<'a> {
-    // In a job that was given some of the cards, NVML numbers just those; the bus has them all, in NVML's order.
-    let on_bus = || {
-        snapshot
-            .sample
-            .bus
-            .iter()
-            .flat_map(|bus| &bus.gpus)
-            .filter(|(_, bound)| matches!(bound, Binding::Usual | Binding::Unresponsive))
-    };
-    let seen = |gpu: &Gpu| {
-        let place_on_bus = on_bus().position(|(address, _)| Some(*address) == gpu.identity.address);
-        Some(SeenGpu {
-            runtime_index: gpu.cuda_number?,
-            machine_index: place_on_bus.or(gpu.index.map(|index| index as usize)),
-            pci_bus_id: gpu.identity.address.map(|address| address.to_string()),
-            uuid: gpu.identity.uuid.as_ref().map(|uuid| uuid.to_string()),
-            numa_node: gpu.locality.node.map(|node| node.0),
-            local: gpu
-                .locality
-                .cpus
-                .as_ref()
-                .map(|cpus| cpus.intersects(&process.allowed)),
-        })
-    };
-    let mut gpus: Vec<SeenGpu> = snapshot.gpus.iter().filter_map(seen).collect();
+    let mut gpus: Vec<SeenGpu> = snapshot
+        .gpus
+        .iter()
+        .filter_map(|gpu| seen_gpu(snapshot, process, gpu))
+        .collect();
     gpus.sort_by_key(|gpu| gpu.runtime_index);
-    let node = snapshot.sample.nodes().iter().find(|node| {
+    let mut nodes = snapshot.sample.nodes().iter();
+    let node = nodes.find(|node| {
         node.cpus
             .as_ref()
             .is_ok_and(|cpus| cpus.contains(process.pu))
     });
-    let Process {
-        host,
-        rank,
-        pu,
-        allowed,
-    } = process;
     Place {
-        host,
-        rank: *rank,
-        pu: *pu,
-        numa_node: node.map(|node| node.id.0),
-        cpulist: allowed.to_string(),
+        host: &process.host,
+        rank: process.rank,
+        pu: process.pu,
+        numa_node: node.map(|node| node.id),
+        cpulist: process.allowed.to_string(),
         gpus,
+    }
+}
+
+/// Returns `None` for a GPU that CUDA does not show to this process.
+fn seen_gpu(snapshot: &Snapshot, process: &Process, gpu: &Gpu) -> Option<SeenGpu> {
+    let local_cpus = gpu.locality.cpus.as_ref();
+    Some(SeenGpu {
+        runtime_index: gpu.runtime_index?,
+        machine_index: machine_index(snapshot, gpu),
+        pci_bus_id: gpu.identity.address.map(|address| address.to_string()),
+        uuid: gpu.identity.uuid.as_ref().map(|uuid| uuid.to_string()),
+        numa_node: gpu.locality.node,
+        local: local_cpus.map(|cpus| cpus.intersects(&process.allowed)),
+    })
+}
+
+/// In a job that was given some of the cards, NVML numbers just those. The bus has them all, in the
+/// order in which NVML would number them.
+fn machine_index(snapshot: &Snapshot, gpu: &Gpu) -> Option<MachineIndex> {
+    let on_bus = snapshot.sample.bus.iter().flat_map(|bus| &bus.gpus);
+    let position = on_bus
+        .filter(|(_, binding)| matches!(binding, Binding::Usual | Binding::Unresponsive))
+        .position(|(address, _)| Some(*address) == gpu.identity.address);
+    match position {
+        Some(position) => Some(MachineIndex(position as u32)),
+        None => gpu.index.map(|index| MachineIndex(index.0)),
     }
 }
 
@@ -97,31 +98,29 @@ pub fn text(snapshot: &Snapshot, process: &Process) -> String {
         cpulist,
         gpus,
     } = place(snapshot, process);
-    let or_dash = |number: Option<u32>| number.map_or("-".into(), |number| number.to_string());
-    let gpu = |gpu: SeenGpu| {
-        let flag = if gpu.local == Some(false) {
-            " NOT-LOCAL"
-        } else {
-            ""
-        };
-        let (index, address, uuid) = (
-            or_empty(gpu.machine_index),
-            or_empty(gpu.pci_bus_id),
-            or_empty(gpu.uuid),
-        );
-        format!(
-            " | gpu={} index={index} bus={address} uuid={uuid}{flag}",
-            gpu.runtime_index
-        )
-    };
-    let gpus = if gpus.is_empty() {
-        " | no GPUs".into()
+    let rank = rank.map_or("-".into(), |rank| rank.to_string());
+    let node = numa_node.map_or("-".into(), |node| node.to_string());
+    let mut parts = vec![format!(
+        "host={host} rank={rank} pu={pu} node={node} cpus={cpulist}"
+    )];
+    if gpus.is_empty() {
+        parts.push("no GPUs".into());
+    }
+    parts.extend(gpus.into_iter().map(gpu_text));
+    plain(&parts.join(" | ")) + "\n"
+}
+
+fn gpu_text(gpu: SeenGpu) -> String {
+    let warning = if gpu.local == Some(false) {
+        " NOT-LOCAL"
     } else {
-        gpus.into_iter().map(gpu).collect::<String>()
+        ""
     };
-    plain(&format!(
-        "host={host} rank={} pu={pu} node={} cpus={cpulist}{gpus}",
-        or_dash(rank),
-        or_dash(numa_node)
-    )) + "\n"
+    format!(
+        "gpu={} index={} bus={} uuid={}{warning}",
+        gpu.runtime_index,
+        or_empty(gpu.machine_index),
+        or_empty(gpu.pci_bus_id),
+        or_empty(gpu.uuid)
+    )
 }

@@ -1,87 +1,109 @@
-//! Runs the readers that may block. They take microseconds, so one thread runs them in turn, as waking a thread for
-//! each would cost more than the reads; but one that is slow holds the others up only briefly.
+//! Runs the readers that may block.
+//!
+//! They usually take microseconds, so one thread runs them in turn. tokio's pool would wake a thread
+//! for each, which costs more than the reads (see `docs/performance.md`). A reader that is slow
+//! holds the others up only until they get a further thread.
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Mutex},
+    mem,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
 use tokio::{sync::oneshot, task::spawn_blocking, time::timeout};
 
-use super::lock;
 use crate::model::{Gap, Reading};
 
-/// How long a read waits in the queue before it gets a thread of its own.
-const PATIENCE: Duration = Duration::from_millis(10);
+/// How long a read waits in the queue before a further thread is added.
+const QUEUE_PATIENCE: Duration = Duration::from_millis(10);
+
+type Job = Box<dyn FnOnce() + Send>;
 
 #[derive(Clone, Default)]
 pub struct Queue(Arc<Mutex<Jobs>>);
 
 #[derive(Default)]
 struct Jobs {
-    waiting: VecDeque<Box<dyn FnOnce() + Send>>,
+    waiting: VecDeque<Job>,
     has_thread: bool,
 }
 
 impl Queue {
-    pub fn reader<R>(&self, reader: R) -> Blocking<R> {
-        Blocking {
-            reader: Arc::new(tokio::sync::Mutex::new(reader)),
-            queue: self.clone(),
+    async fn run<T: Send + 'static>(&self, read: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+        let (sender, mut result) = oneshot::channel();
+        self.push(Box::new(move || {
+            // The sample may have stopped waiting.
+            let _ = sender.send(read());
+        }));
+        if let Ok(result) = timeout(QUEUE_PATIENCE, &mut result).await {
+            return result.ok();
+        }
+        if !self.jobs().waiting.is_empty() {
+            self.add_thread();
+        }
+        result.await.ok()
+    }
+
+    fn jobs(&self) -> MutexGuard<'_, Jobs> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn push(&self, job: Job) {
+        let mut jobs = self.jobs();
+        jobs.waiting.push_back(job);
+        let had_thread = mem::replace(&mut jobs.has_thread, true);
+        drop(jobs);
+        if !had_thread {
+            self.add_thread();
         }
     }
 
     fn add_thread(&self) {
         let queue = self.clone();
-        spawn_blocking(move || std::iter::from_fn(|| queue.next_job()).for_each(|job| job()));
+        spawn_blocking(move || {
+            while let Some(job) = queue.pop() {
+                job();
+            }
+        });
     }
 
-    fn next_job(&self) -> Option<Box<dyn FnOnce() + Send>> {
-        let mut jobs = lock(&self.0);
-        jobs.has_thread &= !jobs.waiting.is_empty();
-        jobs.waiting.pop_front()
+    fn pop(&self) -> Option<Job> {
+        let mut jobs = self.jobs();
+        let job = jobs.waiting.pop_front();
+        if job.is_none() {
+            jobs.has_thread = false;
+        }
+        job
     }
 }
 
+/// A reader whose reads run in the queue.
 pub struct Blocking<R> {
     reader: Arc<tokio::sync::Mutex<R>>,
     queue: Queue,
 }
 
 impl<R: Send + 'static> Blocking<R> {
-    /// While one read is stuck, the reader is not asked again, so threads cannot pile up.
-    pub async fn read<T: Send + 'static>(
-        &self,
-        read: impl FnOnce(&mut R) -> Reading<T> + Send + 'static,
-    ) -> Reading<T> {
-        let mut reader = self
-            .reader
-            .clone()
-            .try_lock_owned()
-            .map_err(|_| Gap::Late)?;
-        let (done, mut result) = oneshot::channel();
-        let had_thread = {
-            let mut jobs = lock(&self.queue.0);
-            jobs.waiting.push_back(Box::new(move || {
-                let reading = read(&mut reader);
-                drop(reader);
-                let _ = done.send(reading);
-            }));
-            std::mem::replace(&mut jobs.has_thread, true)
-        };
-        if !had_thread {
-            self.queue.add_thread();
+    pub fn new(queue: &Queue, reader: R) -> Self {
+        Self {
+            reader: Arc::new(tokio::sync::Mutex::new(reader)),
+            queue: queue.clone(),
         }
-        let result = match timeout(PATIENCE, &mut result).await {
-            Ok(result) => result,
-            Err(_) => {
-                if !lock(&self.queue.0).waiting.is_empty() {
-                    self.queue.add_thread();
-                }
-                result.await
-            }
-        };
-        result.map_err(|_| Gap::Failed("the reader panicked".into()))?
+    }
+
+    /// While one read is stuck, the next ones are late at once, so that threads cannot pile up.
+    pub fn read<T, F>(&self, read: F) -> impl Future<Output = Reading<T>> + use<R, T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&mut R) -> Reading<T> + Send + 'static,
+    {
+        let reader = self.reader.clone().try_lock_owned();
+        let queue = self.queue.clone();
+        async move {
+            let mut reader = reader.map_err(|_| Gap::Late)?;
+            let reading = queue.run(move || read(&mut reader)).await;
+            reading.ok_or_else(|| Gap::Failed("the reader panicked".into()))?
+        }
     }
 }

@@ -1,68 +1,87 @@
-//! Logs what changed between two snapshots, so that a lasting failure is one line and not one per scrape.
+//! Logs what has changed between two snapshots, so that a lasting failure is one line and not one
+//! for each scrape.
 
 use tracing::{debug, info, warn};
 
-use crate::model::{NvmlStatus, Snapshot, Source, State};
+use crate::model::{Gpu, NvmlStatus, Snapshot, Source, State};
 
 /// A subcommand prints its own result, so it logs only what that leaves out.
-pub fn log_changes(previous: Option<&Snapshot>, now: &Snapshot, serving: bool) {
-    for (source, health) in now
-        .sample
-        .sources
-        .iter()
-        .filter(|(source, _)| **source != Source::Nvml)
-    {
-        let was_down = previous
-            .and_then(|then| then.sample.sources.get(source))
-            .is_some_and(|then| then.problem.is_some());
+pub fn log_changes(previous: Option<&Snapshot>, current: &Snapshot, is_service: bool) {
+    log_sources(previous, current);
+    for warning in &current.warnings {
+        if !previous.is_some_and(|previous| previous.warnings.contains(warning)) {
+            warn!("{warning}");
+        }
+    }
+    let was_unidentified = previous.map_or(0, |previous| previous.unidentified_gpus);
+    if current.unidentified_gpus > was_unidentified {
+        warn!(
+            count = current.unidentified_gpus,
+            "NVML lists failing GPUs that match no single card on the bus"
+        );
+    }
+    if previous.is_none_or(|previous| previous.nvml_status != current.nvml_status) {
+        log_nvml_status(current, is_service);
+    }
+    if is_service {
+        let previous_gpus = previous.map_or(&[][..], |previous| &previous.gpus);
+        for gpu in &current.gpus {
+            let before = previous_gpus
+                .iter()
+                .find(|other| other.identity.is_same_card(&gpu.identity));
+            log_verdict(before, gpu);
+        }
+    }
+}
+
+fn log_sources(previous: Option<&Snapshot>, current: &Snapshot) {
+    for (source, health) in &current.sample.sources {
+        // The driver's status and the verdicts say more than its health as a source.
+        if *source == Source::Nvml {
+            continue;
+        }
+        let before = previous.and_then(|previous| previous.sample.sources.get(source));
+        let was_failing = before.is_some_and(|before| before.problem.is_some());
         match &health.problem {
-            Some(problem) if !was_down => {
+            Some(problem) if !was_failing => {
                 warn!(%source, cause = problem.to_string(), "a source is failing")
             }
-            None if was_down => info!(%source, "a source works again"),
+            None if was_failing => info!(%source, "a source works again"),
             _ => {}
         }
     }
-    for warning in now
-        .warnings
-        .iter()
-        .filter(|warning| previous.is_none_or(|then| !then.warnings.contains(warning)))
-    {
-        warn!("{warning}");
+}
+
+fn log_nvml_status(snapshot: &Snapshot, is_service: bool) {
+    let status = snapshot.nvml_status;
+    let cause = snapshot.sample.driver.problem.as_deref();
+    let is_normal = match status {
+        NvmlStatus::Ok | NvmlStatus::Starting => true,
+        NvmlStatus::NoDriver => snapshot.gpus.is_empty(),
+        _ => false,
+    };
+    if !is_normal {
+        warn!(%status, cause, "NVML status");
+    } else if is_service {
+        info!(%status, cause, "NVML status");
+    } else {
+        debug!(%status, cause, "NVML status");
     }
-    if now.unidentified_gpus > previous.map_or(0, |then| then.unidentified_gpus) {
-        warn!(
-            count = now.unidentified_gpus,
-            "NVML lists failing GPUs that match no one card on the bus"
-        );
+}
+
+fn log_verdict(before: Option<&Gpu>, gpu: &Gpu) {
+    if before.is_some_and(|before| before.verdict.reasons == gpu.verdict.reasons) {
+        return;
     }
-    if previous.is_none_or(|then| then.nvml_status != now.nvml_status) {
-        let (status, cause) = (now.nvml_status, now.sample.driver.problem.as_deref());
-        let ordinary = matches!(status, NvmlStatus::Ok | NvmlStatus::Starting)
-            || (status == NvmlStatus::NoDriver && now.gpus.is_empty());
-        match (ordinary, serving) {
-            (true, true) => info!(%status, cause, "NVML status"),
-            (true, false) => debug!(%status, cause, "NVML status"),
-            (false, _) => warn!(%status, cause, "NVML status"),
-        }
-    }
-    for gpu in now.gpus.iter().filter(|_| serving) {
-        let before = previous.and_then(|then| {
-            then.gpus
-                .iter()
-                .find(|other| other.identity.is_same_card(&gpu.identity))
-        });
-        if before.is_none_or(|before| before.verdict.reasons != gpu.verdict.reasons) {
-            let routine = |state: State| matches!(state, State::Available | State::Busy);
-            let (label, verdict) = (gpu.label(), gpu.verdict.to_string());
-            match gpu.verdict.state() {
-                State::Faulty => warn!(gpu = label, verdict, "GPU state"),
-                // Jobs come and go all day.
-                state if routine(state) && before.is_some_and(|b| routine(b.verdict.state())) => {
-                    debug!(gpu = label, verdict, "GPU state")
-                }
-                _ => info!(gpu = label, verdict, "GPU state"),
-            }
-        }
+    let is_working = |gpu: &Gpu| matches!(gpu.verdict.state(), State::Available | State::Busy);
+    let label = gpu.label();
+    let verdict = gpu.verdict.to_string();
+    if gpu.verdict.state() == State::Faulty {
+        warn!(gpu = label, verdict, "GPU state");
+    } else if is_working(gpu) && before.is_some_and(is_working) {
+        // Jobs come and go all day.
+        debug!(gpu = label, verdict, "GPU state");
+    } else {
+        info!(gpu = label, verdict, "GPU state");
     }
 }

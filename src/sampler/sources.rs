@@ -1,57 +1,61 @@
-//! Runs all readers at once, each against the deadline, so that one that fails or blocks costs only its own readings.
+//! The list of sources besides the driver. A new source is one entry here.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::PathBuf,
-    sync::Arc,
-    time::Duration,
-};
-
-use tokio::time::{Instant, timeout_at};
+use std::{collections::BTreeSet, path::Path, time::Duration};
 
 use super::{
-    AccessibleTo, Draft, SessionMode, Settings,
     blocking::{Blocking, Queue},
+    entry::Entry,
+    settings::{AccessibleTo, Settings},
 };
 use crate::{
+    claims,
     model::{
-        Allocation, Answer, Binding, Driver, Gap, Health, Limits, NodeSet, NvmlStatus, PciAddress,
-        Ram, Reading, Sample, Scheduler, Source, failure,
+        Allocation, Answer, Bus, Driver, Gap, Health, Limits, Node, NodeSet, NvmlStatus, Ram,
+        Reading, Sample, Scheduler, Source, failure,
     },
     read::{
-        claims,
         host::{
             cgroup::CgroupReader, gpu_nodes::GpuNodeReader, hwloc::CpuReader, memory,
             numa::NumaReader, pci::PciReader,
         },
-        nvml::{Options, Supervisor},
         owners::{kubelet, slurm, users::UserReader},
-        process,
     },
 };
 
-struct Host {
-    cpus: Blocking<CpuReader>,
-    nodes: Blocking<NumaReader>,
-    gpu_nodes: Blocking<GpuNodeReader>,
-    ram: Blocking<PathBuf>,
-    cgroup: Option<Blocking<CgroupReader>>,
-    pci: Blocking<PciReader>,
+/// Returns the sources that the settings turn on.
+pub fn list(settings: &Settings) -> Vec<Entry> {
+    let queue = &Queue::default();
+    let root = settings.root.as_path();
+    let mut entries = Vec::new();
+    if settings.described.is_none() {
+        entries.extend([
+            cpus(queue, root),
+            ram(queue, root),
+            bus(queue, root),
+            nodes(queue, root),
+            gpu_nodes(queue, root),
+        ]);
+        match settings.accessible_to {
+            AccessibleTo::Itself => entries.push(limits(queue, root, None)),
+            AccessibleTo::Process(pid) => entries.push(limits(queue, root, Some(pid))),
+            AccessibleTo::Host => {}
+        }
+    }
+    entries.push(claims(queue, &settings.claims_dir));
+    if let Some(folder) = &settings.slurm_job_dir {
+        entries.push(slurm(queue, root, folder));
+    }
+    if let Some(socket) = &settings.kubelet_socket {
+        entries.push(kubernetes(socket));
+    }
+    if settings.users {
+        entries.push(users(queue, root));
+    }
+    entries
 }
 
-pub struct Sources<'a> {
-    settings: &'a Settings,
-    in_host_pid_namespace: bool,
-    host: Option<Host>,
-    pub nvml: Option<Supervisor>,
-    claims: Blocking<PathBuf>,
-    slurm: Option<Blocking<[PathBuf; 2]>>,
-    users: Option<Blocking<UserReader>>,
-    user_names: Arc<BTreeMap<u32, String>>,
-}
-
-/// What a sample holds before any reader has answered.
-pub fn pending(settings: &Settings) -> Sample {
+/// Returns what a sample holds before any source has answered.
+pub fn blank_sample(settings: &Settings) -> Sample {
     let mut sample = Sample::pending();
     if let Some(described) = &settings.described {
         sample = Sample {
@@ -72,361 +76,196 @@ pub fn pending(settings: &Settings) -> Sample {
     if settings.library.is_none() {
         sample.driver = Driver::without_gpus(NvmlStatus::NoDriver);
     }
-    let schedulers = [
-        (Scheduler::Slurm, &settings.slurm_job_dir),
-        (Scheduler::Kubernetes, &settings.kubelet_socket),
-    ];
-    sample.allocations = schedulers
-        .into_iter()
-        .filter(|(_, place)| place.is_some())
-        .map(|(on, _)| (on, Err(Gap::Late)))
-        .collect();
+    if settings.slurm_job_dir.is_some() {
+        sample.allocations.insert(Scheduler::Slurm, Err(Gap::Late));
+    }
+    if settings.kubelet_socket.is_some() {
+        sample
+            .allocations
+            .insert(Scheduler::Kubernetes, Err(Gap::Late));
+    }
+    if settings.users {
+        sample.user_names = Some(Default::default());
+    }
     sample
 }
 
-/// Runs one reader and records its health. `store` keeps the result and names the first thing that is missing from it.
-async fn run<T>(
-    (draft, deadline): (&Draft, Instant),
-    source: Source,
-    read: impl Future<Output = Reading<T>>,
-    store: impl FnOnce(&mut Sample, Reading<T>) -> Option<Gap>,
-) {
-    let began = Instant::now();
-    let health = |problem: Option<Gap>| Health {
-        problem,
-        duration: began.elapsed(),
-    };
-    draft.write(|sample| drop(sample.sources.insert(source, health(Some(Gap::Late)))));
-    let reading = timeout_at(deadline, read).await.unwrap_or(Err(Gap::Late));
-    draft.write(|sample| {
-        let problem = store(sample, reading);
-        sample.sources.insert(source, health(problem));
-    });
-}
-
-fn keep<T>(place: &mut Reading<T>, reading: Reading<T>) -> Option<Gap> {
+/// Stores a reading, and returns its failure if it has one.
+fn store<T>(place: &mut Reading<T>, reading: Reading<T>) -> Option<Gap> {
     *place = reading;
     failure(place).cloned()
 }
 
-fn ram_problem(ram: &Ram) -> Option<&Gap> {
-    [&ram.total_bytes, &ram.free_bytes, &ram.available_bytes]
-        .into_iter()
-        .find_map(failure)
+fn cpus(queue: &Queue, root: &Path) -> Entry {
+    let reader = Blocking::new(queue, CpuReader::new(root));
+    Entry::new(
+        Source::Cpu,
+        move |_| Some(reader.read(CpuReader::read)),
+        |sample, cpus| store(&mut sample.cpus, cpus),
+    )
 }
 
-impl Host {
-    fn new(settings: &Settings, queue: &Queue) -> Self {
-        let root = &settings.root;
-        let pid = match settings.accessible_to {
-            AccessibleTo::Itself => Some(None),
-            AccessibleTo::Process(pid) => Some(Some(pid)),
-            AccessibleTo::Host => None,
-        };
-        Self {
-            cpus: queue.reader(CpuReader::new(root)),
-            nodes: queue.reader(NumaReader::new(root)),
-            gpu_nodes: queue.reader(GpuNodeReader::new(root)),
-            ram: queue.reader(root.join("proc/meminfo")),
-            cgroup: pid.map(|pid| queue.reader(CgroupReader::new(root, pid))),
-            pci: queue.reader(PciReader::new(root)),
-        }
-    }
-
-    async fn read(&self, round: (&Draft, Instant)) {
-        let cpus = run(
-            round,
-            Source::Cpu,
-            self.cpus.read(CpuReader::read),
-            |sample, cpus| keep(&mut sample.cpus, cpus),
-        );
-        let ram = run(
-            round,
-            Source::Memory,
-            self.ram.read(|path| Ok(memory::read(path))),
-            |sample, ram| {
-                sample.ram = ram.unwrap_or_else(Ram::unread);
-                ram_problem(&sample.ram).cloned()
-            },
-        );
-        let pci = run(
-            round,
-            Source::Pci,
-            self.pci.read(PciReader::read),
-            |sample, bus| {
-                let problem = bus.as_ref().ok().and_then(|(_, problem)| problem.clone());
-                keep(&mut sample.bus, bus.map(|(bus, _)| bus)).or(problem)
-            },
-        );
-        tokio::join!(
-            cpus,
-            ram,
-            pci,
-            self.read_nodes(round),
-            self.read_limits(round)
-        );
-    }
-
-    async fn read_nodes(&self, round: (&Draft, Instant)) {
-        let mut candidates = NodeSet::default();
-        run(
-            round,
-            Source::Numa,
-            self.nodes.read(NumaReader::read),
-            |sample, nodes| {
-                let problem = keep(&mut sample.nodes, nodes);
-                candidates.extend(
-                    sample
-                        .nodes()
-                        .iter()
-                        .filter(|node| !node.has_cpus() && !node.is_empty())
-                        .map(|node| node.id.0),
-                );
-                let mut nodes = sample.nodes().iter();
-                problem.or_else(|| {
-                    nodes
-                        .find_map(|n| {
-                            failure(&n.cpus)
-                                .or(ram_problem(&n.ram))
-                                .or(failure(&n.distances))
-                        })
-                        .cloned()
-                })
-            },
-        )
-        .await;
-        if !candidates.is_empty() {
-            let read = self.gpu_nodes.read(|reader| reader.read(candidates));
-            run(round, Source::GpuNodes, read, |sample, nodes| {
-                keep(&mut sample.gpu_nodes, nodes)
-            })
-            .await;
-        }
-    }
-
-    async fn read_limits(&self, round: (&Draft, Instant)) {
-        let Some(cgroup) = &self.cgroup else { return };
-        run(
-            round,
-            Source::Cgroup,
-            cgroup.read(|reader| Ok(reader.read())),
-            |sample, limits| {
-                sample.limits = limits.unwrap_or_else(Limits::unread);
-                let Limits {
-                    cpus,
-                    memory_nodes,
-                    quota_pus,
-                } = &sample.limits;
-                failure(cpus)
-                    .or(failure(memory_nodes))
-                    .or(failure(quota_pus))
-                    .cloned()
-            },
-        )
-        .await;
-    }
+fn ram(queue: &Queue, root: &Path) -> Entry {
+    let reader = Blocking::new(queue, root.join("proc/meminfo"));
+    Entry::new(
+        Source::Memory,
+        move |_| Some(reader.read(|path| Ok(memory::read(path)))),
+        |sample, ram| {
+            sample.ram = ram.unwrap_or_else(Ram::unread);
+            ram_failure(&sample.ram).cloned()
+        },
+    )
 }
 
-impl<'a> Sources<'a> {
-    pub fn new(settings: &'a Settings) -> Self {
-        let queue = Queue::default();
-        let in_host_pid_namespace = process::in_host_pid_namespace();
-        let options = |library: &PathBuf| Options {
-            library: library.into(),
-            root: settings.root.clone().into(),
-            // They matter only to whose memory it is.
-            graphics_processes: settings.users || !in_host_pid_namespace,
-            uids: settings.users,
-            held: settings.serving && settings.session != SessionMode::PerScrape,
-        };
-        Self {
-            settings,
-            in_host_pid_namespace,
-            host: settings
-                .described
-                .is_none()
-                .then(|| Host::new(settings, &queue)),
-            nvml: settings.library.as_ref().map(|library| {
-                Supervisor::new(
-                    options(library),
-                    settings.policy.hang_after,
-                    settings.timeout,
-                )
-            }),
-            claims: queue.reader(settings.claims_dir.clone()),
-            slurm: settings
-                .slurm_job_dir
-                .clone()
-                .map(|folder| queue.reader([folder, settings.root.clone()])),
-            users: settings
-                .users
-                .then(|| queue.reader(UserReader::new(&settings.root))),
-            user_names: Arc::default(),
-        }
-    }
+fn ram_failure(ram: &Ram) -> Option<&Gap> {
+    let figures = [&ram.total_bytes, &ram.free_bytes, &ram.available_bytes];
+    figures.into_iter().find_map(failure)
+}
 
-    /// Returns after each thing that the worker says between samples.
-    pub async fn idle(&mut self) {
-        match &mut self.nvml {
-            Some(nvml) => nvml.idle().await,
-            None => std::future::pending().await,
-        }
-    }
-
-    pub async fn read(&mut self, draft: &Draft, end: Instant) {
-        let Settings {
-            timeout,
-            serving,
-            policy,
-            ..
-        } = self.settings;
-        // The rest of the time is for user names, letting go of the driver, and the reply.
-        let reserve = (*timeout / 10).min(Duration::from_millis(100));
-        let deadline = end - reserve;
-        // Starting and each call may both take their time.
-        let local_deadline = if *serving {
-            deadline
-        } else {
-            deadline + policy.hang_after * 2
-        };
-        draft.write(|sample| {
-            sample.in_host_pid_namespace = self.in_host_pid_namespace;
-            sample.user_names = self.users.is_some().then(|| self.user_names.clone());
-        });
-        // A subcommand on a crowded machine can wait for its own kernel, but a scheduler has the timeout to answer in.
-        let (round, scheduler_round) = ((draft, local_deadline), (draft, deadline));
-        let began = Instant::now();
-        let publish = |nvml: &Supervisor| {
-            draft.write(|sample| {
-                sample.driver = nvml.driver();
-                sample.sources.insert(
-                    Source::Nvml,
-                    Health {
-                        problem: driver_problem(&sample.driver),
-                        duration: began.elapsed(),
-                    },
-                );
-            });
-        };
-        let driver = async {
-            let Some(nvml) = &mut self.nvml else { return };
-            nvml.sample(local_deadline, publish).await;
-            publish(nvml);
-        };
-        let host = async {
-            let Some(host) = &self.host else { return };
-            host.read(round).await;
-        };
-        let claims = self.claims.read(|folder| claims::read(folder));
-        let claims = run(round, Source::Claims, claims, |sample, claims| {
-            keep(&mut sample.claims, claims)
-        });
-        let allocate = |scheduler: Scheduler| {
-            move |sample: &mut Sample, read: Reading<Vec<Allocation>>| {
-                keep(
-                    sample
-                        .allocations
-                        .entry(scheduler)
-                        .or_insert(Err(Gap::Late)),
-                    read,
-                )
+fn bus(queue: &Queue, root: &Path) -> Entry {
+    fn store_bus(sample: &mut Sample, reading: Reading<(Bus, Option<Gap>)>) -> Option<Gap> {
+        match reading {
+            Ok((bus, device_problem)) => {
+                sample.bus = Ok(bus);
+                device_problem
             }
-        };
-        let slurm = async {
-            let Some(slurm) = &self.slurm else { return };
-            run(
-                scheduler_round,
-                Source::Slurm,
-                slurm.read(|[folder, root]| slurm::read(folder, root)),
-                allocate(Scheduler::Slurm),
-            )
-            .await;
-        };
-        let kubernetes = async {
-            let Some(socket) = &self.settings.kubelet_socket else {
-                return;
-            };
-            run(
-                scheduler_round,
-                Source::Kubernetes,
-                Box::pin(kubelet::read(socket)),
-                allocate(Scheduler::Kubernetes),
-            )
-            .await;
-        };
-        tokio::join!(driver, host, claims, slurm, kubernetes);
-
-        if let Some(nvml) = &mut self.nvml {
-            nvml.try_device_files(draft.read(not_given), local_deadline)
-                .await;
-            draft.write(|sample| sample.driver = nvml.driver());
-        }
-        if let Some(users) = &self.users {
-            let uids = draft.read(uids);
-            let deadline = if *serving {
-                end - reserve / 2
-            } else {
-                Instant::now() + *timeout
-            };
-            run(
-                (draft, deadline),
-                Source::Users,
-                users.read(move |reader| reader.read(&uids)),
-                |sample, names| {
-                    names
-                        .map(|names| {
-                            (self.user_names, sample.user_names) = (names.clone(), Some(names))
-                        })
-                        .err()
-                },
-            )
-            .await;
+            Err(gap) => store(&mut sample.bus, Err(gap)),
         }
     }
+    let reader = Blocking::new(queue, PciReader::new(root));
+    Entry::new(
+        Source::Pci,
+        move |_| Some(reader.read(PciReader::read)),
+        store_bus,
+    )
 }
 
-/// A card that fails is news for its verdict; the source is down when the driver is, or a card is late.
-fn driver_problem(driver: &Driver) -> Option<Gap> {
-    let late = driver
-        .slots
-        .iter()
-        .any(|slot| matches!(slot.answer, Answer::Silent(_)));
-    driver
-        .problem
-        .clone()
-        .map(Gap::Failed)
-        .or(late.then_some(Gap::Late))
+fn nodes(queue: &Queue, root: &Path) -> Entry {
+    fn node_failure(node: &Node) -> Option<&Gap> {
+        failure(&node.cpus)
+            .or(ram_failure(&node.ram))
+            .or(failure(&node.distances))
+    }
+    let reader = Blocking::new(queue, NumaReader::new(root));
+    Entry::new(
+        Source::Numa,
+        move |_| Some(reader.read(NumaReader::read)),
+        |sample, nodes| {
+            let list_failure = store(&mut sample.nodes, nodes);
+            list_failure.or_else(|| sample.nodes().iter().find_map(node_failure).cloned())
+        },
+    )
 }
 
-fn not_given(sample: &Sample) -> Vec<PciAddress> {
-    let given: BTreeSet<PciAddress> = sample
-        .driver
-        .slots
-        .iter()
-        .filter_map(|slot| slot.identity.as_ref()?.address)
-        .collect();
-    let on_bus = sample.bus.iter().flat_map(|bus| &bus.gpus);
-    on_bus
-        .filter(|(address, binding)| **binding == Binding::Usual && !given.contains(address))
-        .map(|(address, _)| *address)
-        .collect()
+/// This is read only on a machine that has a node with memory and without CPUs.
+fn gpu_nodes(queue: &Queue, root: &Path) -> Entry {
+    let reader = Blocking::new(queue, GpuNodeReader::new(root));
+    let begin = move |sample: &Sample| {
+        let nodes = sample
+            .nodes()
+            .iter()
+            .filter(|node| !node.has_cpus() && !node.is_empty());
+        let candidates: NodeSet = nodes.map(|node| node.id.0).collect();
+        if candidates.is_empty() {
+            return None;
+        }
+        Some(reader.read(|reader| reader.read(candidates)))
+    };
+    Entry::new(Source::GpuNodes, begin, |sample, nodes| {
+        store(&mut sample.gpu_nodes, nodes)
+    })
+    .after(Source::Numa)
 }
 
-fn uids(sample: &Sample) -> BTreeSet<u32> {
-    let cards = sample.driver.slots.iter().filter_map(|slot| {
-        if let Answer::Read(card) = &slot.answer {
-            Some(card)
-        } else {
+fn limits(queue: &Queue, root: &Path, pid: Option<u32>) -> Entry {
+    let reader = Blocking::new(queue, CgroupReader::new(root, pid));
+    Entry::new(
+        Source::Cgroup,
+        move |_| Some(reader.read(|reader| Ok(reader.read()))),
+        |sample, limits| {
+            sample.limits = limits.unwrap_or_else(Limits::unread);
+            let Limits {
+                cpus,
+                memory_nodes,
+                quota_pus,
+            } = &sample.limits;
+            failure(cpus)
+                .or(failure(memory_nodes))
+                .or(failure(quota_pus))
+                .cloned()
+        },
+    )
+}
+
+fn claims(queue: &Queue, folder: &Path) -> Entry {
+    let reader = Blocking::new(queue, folder.to_owned());
+    Entry::new(
+        Source::Claims,
+        move |_| Some(reader.read(|folder| claims::read(folder))),
+        |sample, claims| store(&mut sample.claims, claims),
+    )
+}
+
+fn store_allocations(
+    sample: &mut Sample,
+    scheduler: Scheduler,
+    reading: Reading<Vec<Allocation>>,
+) -> Option<Gap> {
+    let problem = failure(&reading).cloned();
+    sample.allocations.insert(scheduler, reading);
+    problem
+}
+
+fn slurm(queue: &Queue, root: &Path, folder: &Path) -> Entry {
+    let reader = Blocking::new(queue, (folder.to_owned(), root.to_owned()));
+    Entry::new(
+        Source::Slurm,
+        move |_| Some(reader.read(|(folder, root)| slurm::read(folder, root))),
+        |sample, allocations| store_allocations(sample, Scheduler::Slurm, allocations),
+    )
+    .remote()
+}
+
+fn kubernetes(socket: &Path) -> Entry {
+    let socket = socket.to_owned();
+    let begin = move |_: &Sample| {
+        let socket = socket.clone();
+        Some(async move { kubelet::read(&socket).await })
+    };
+    Entry::new(Source::Kubernetes, begin, |sample, allocations| {
+        store_allocations(sample, Scheduler::Kubernetes, allocations)
+    })
+    .remote()
+}
+
+/// If the lookup fails, the sample keeps the names that the previous one had.
+fn users(queue: &Queue, root: &Path) -> Entry {
+    let reader = Blocking::new(queue, UserReader::new(root));
+    let begin = move |sample: &Sample| {
+        let uids = uids_on_gpus(&sample.driver);
+        Some(reader.read(move |reader| reader.read(&uids)))
+    };
+    Entry::new(Source::Users, begin, |sample, names| match names {
+        Ok(names) => {
+            sample.user_names = Some(names);
             None
         }
-    });
-    let usages = cards.flat_map(|card| {
-        card.slices()
-            .iter()
-            .map(|slice| &slice.usage)
-            .chain([&card.usage])
-    });
-    usages
-        .flat_map(|usage| usage.processes().filter_map(|process| process.uid))
-        .collect()
+        Err(gap) => Some(gap),
+    })
+    .after(Source::Nvml)
+    .remote()
+}
+
+fn uids_on_gpus(driver: &Driver) -> BTreeSet<u32> {
+    let mut uids = BTreeSet::new();
+    for slot in &driver.slots {
+        let Answer::Read(evidence) = &slot.answer else {
+            continue;
+        };
+        let of_slices = evidence.slices().iter().map(|slice| &slice.usage);
+        for usage in of_slices.chain([&evidence.usage]) {
+            uids.extend(usage.processes().filter_map(|process| process.uid));
+        }
+    }
+    uids
 }

@@ -15,7 +15,7 @@ typedef struct { int supported; unsigned count; Feature features[3]; } Licences;
 typedef const char *Device;
 typedef struct { Device device; u64 type, data; unsigned gi, ci; } Event;
 
-enum { SLOTS = 1024, XID_EVENT = 8, RECOVERY_FIELD = 230 };
+enum { SLOTS = 1024, XID_EVENT = 8, LINK_COUNT_FIELD = 91, RECOVERY_FIELD = 230 };
 static const char devices[SLOTS];
 static char watched[SLOTS];
 static int control = -1, events = -1;
@@ -156,7 +156,8 @@ int nvmlDeviceGetMigMode(Device d, unsigned *current, unsigned *pending) {
 int nvmlDeviceGetFieldValues(Device d, int count, Field *fields) {
     for (int i = 0; i < count; i++) {
         fields[i].type = 1;
-        fields[i].code = fields[i].id == RECOVERY_FIELD ? numbers(SLOT(d), "recovery", &fields[i].value, 1) : NOT_SUPPORTED;
+        const char *key = fields[i].id == RECOVERY_FIELD ? "recovery" : fields[i].id == LINK_COUNT_FIELD ? "nvlink_count" : NULL;
+        fields[i].code = key ? numbers(SLOT(d), key, &fields[i].value, 1) : NOT_SUPPORTED;
     }
     return OK;
 }
@@ -193,7 +194,7 @@ static int link_end(Device d, unsigned link, char end[32]) {
     const char *item = strtok_r(all, ",", &rest);
     while (item && link--) item = strtok_r(NULL, ",", &rest);
     if (item) snprintf(end, 32, "%s", item);
-    return item ? OK : INVALID_ARGUMENT;
+    return !item ? INVALID_ARGUMENT : strcmp(item, "unsupported") ? OK : NOT_SUPPORTED;
 }
 
 int nvmlDeviceGetNvLinkState(Device d, unsigned link, unsigned *out) {

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -64,6 +65,11 @@ static int fault(int slot, const char *key) {
         int hang = !strcmp(action, "hang");
         if (!strncmp(action, "delay:", 6)) usleep(1000 * atoi(action + 6));
         while (!strcmp(action, "forever")) pause();
+        if (!strcmp(action, "segfault")) {
+            prctl(PR_SET_DUMPABLE, 0);
+            volatile char *forbidden = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+            *forbidden = 1;
+        }
         if (!strcmp(action, "crash")) {
             prctl(PR_SET_DUMPABLE, 0);
             signal(SIGSEGV, SIG_DFL);

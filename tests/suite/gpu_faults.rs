@@ -167,15 +167,14 @@ fn a_late_answer_is_never_served() {
     let machine = Machine::new(2);
     let server = machine.serve("--sample.timeout=300ms");
     server.until([OK; 2]);
-    machine.gpu(1, "fault.temperature=hang");
+    machine.gpu(1, "fault.memory=hang");
     assert_eq!(server.scrape().verdict(1), UNREADABLE);
-    // The stuck read has seen the card empty.
-    machine.job(1, 70 * GIB);
-    machine.gpu(1, "fault.temperature=");
+    // The stuck read has already seen the card without a process.
+    machine.gpu(1, "compute=5,100 fault.memory=");
     eventually("the card's return", || {
         let verdict = server.scrape().verdict(1);
         assert_ne!(verdict, OK);
-        verdict == "busy memory processes"
+        verdict == "busy processes"
     });
 }
 

@@ -10,8 +10,9 @@ use proptest::{
     test_runner::TestRunner,
 };
 use topo_exporter::{
+    claims::Record,
     model::{CardName, CpuSet, DeviceName, Mask, PciAddress, Threshold, Visibility},
-    read::{claims::Record, owners::slurm},
+    read::owners::slurm,
     select::Wanted,
 };
 
@@ -268,7 +269,7 @@ fn an_accepted_claim_record_names_one_process_and_survives_its_spelling() {
             return false;
         };
         // To `kill`, zero and negative numbers mean whole groups of processes.
-        assert!(record.pid as i32 > 0, "{text:?}");
+        assert!(record.holder.pid as i32 > 0, "{text:?}");
         assert_eq!(text.split('.').count(), 6, "{text:?}");
         assert_eq!(Record::parse(&record.to_string()), Some(record));
         true
@@ -364,7 +365,7 @@ fn an_accepted_device_id_starts_with_the_name_that_it_gives() {
             }
             CardName::Minor(minor) => {
                 assert!(text.starts_with("nvidia"), "{text:?}");
-                assert_eq!(numbers(text)[0], u64::from(*minor));
+                assert_eq!(numbers(text)[0], u64::from(minor.0));
             }
             CardName::Address(address) => {
                 let first_fields = text.split("::").next().unwrap();

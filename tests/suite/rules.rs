@@ -23,44 +23,46 @@ pub fn policy() -> Policy {
         max_processes: 0,
         ignored_processes: vec![],
         xid_hold: hold,
-        hang_after: hold,
     }
 }
 
 /// Only the readings that a verdict cannot do without.
-pub fn idle() -> Readings {
-    let unsupported = serde_json::json!({"Err": "Unsupported"});
-    let keys = "compute_mode recovery_action remapped_rows retirement_pending fabric_ready licensed mig utilization_percent \
-        temperature_celsius power_milliwatts power_limit_milliwatts throttle_bits persistence ecc_correctable ecc_uncorrectable \
-        pcie_width pcie_max_width pcie_generation pcie_max_generation nvlinks";
-    let mut readings: serde_json::Value = keys
-        .split_whitespace()
-        .map(|key| (key, unsupported.clone()))
-        .collect();
-    let memory = Ok(GpuMemory {
+pub fn idle() -> Evidence {
+    let memory = GpuMemory {
         total_bytes: 80 << 30,
         free_bytes: 80 << 30,
         used_bytes: 0,
         reserved_bytes: Some(0),
-    });
-    readings["usage"] = serde_json::json!(Usage {
-        memory,
-        compute: Ok(vec![]),
-        mps_clients: Ok(vec![]),
-        graphics: Ok(vec![])
-    });
-    readings["reset_demanded"] = false.into();
-    serde_json::from_value(readings).unwrap()
+    };
+    Evidence {
+        usage: Usage {
+            memory: Ok(memory),
+            compute: Ok(vec![]),
+            mps_clients: Ok(vec![]),
+            graphics: Ok(vec![]),
+        },
+        compute_mode: Err(Gap::Unsupported),
+        recovery_action: Err(Gap::Unsupported),
+        reset_demanded: false,
+        remapped_rows: Err(Gap::Unsupported),
+        retirement_pending: Err(Gap::Unsupported),
+        fabric_ready: Err(Gap::Unsupported),
+        licensed: Err(Gap::Unsupported),
+        mig: Err(Gap::Unsupported),
+        nvlinks: Err(Gap::Unsupported),
+    }
 }
 
-pub fn sample(cards: Vec<Readings>) -> Sample {
-    let slot = |(gpu, readings): (usize, Readings)| Slot {
+pub fn sample(cards: Vec<Evidence>) -> Sample {
+    let slot = |(gpu, readings): (usize, Evidence)| Slot {
         identity: Some(Arc::new(Identity {
             uuid: Some(GpuUuid(uuid(gpu))),
             address: address(gpu).parse().ok(),
             ..Identity::default()
         })),
         answer: Answer::Read(Arc::new(readings)),
+        details: Details::default(),
+        is_awaited: false,
     };
     let driver = Driver {
         slots: cards.into_iter().enumerate().map(slot).collect(),
@@ -92,10 +94,10 @@ prop_compose! {
         compute_mode in rarely(ComputeMode::Default, vec![ComputeMode::Prohibited, ComputeMode::ExclusiveProcess]),
         action in rarely(RecoveryAction::None, vec![RecoveryAction::GpuReset, RecoveryAction::Other]),
         faults in vec(rarely(false, vec![true]), 5),
-    ) -> Readings {
+    ) -> Evidence {
         let list = |n: usize| Ok(lists[n].iter().map(|pid| Process { pid: *pid, memory_bytes: None, name: None, uid: None }).collect());
         let memory = Ok(GpuMemory { total_bytes: 80 << 30, free_bytes: (80 << 30) - used_bytes, used_bytes, reserved_bytes: Some(0) });
-        Readings {
+        Evidence {
             usage: Usage { memory, compute: list(0), mps_clients: list(1), graphics: list(2) },
             compute_mode: Ok(compute_mode),
             recovery_action: Ok(action),
@@ -132,7 +134,7 @@ fn take_away(sample: &mut Sample, evidence: usize, gap: Gap) {
         13 => Arc::make_mut(slot.identity.as_mut().unwrap()).uuid = None,
         14 => Arc::make_mut(slot.identity.as_mut().unwrap()).address = None,
         15 => slot.answer = Answer::Refused(gap),
-        _ => slot.answer = Answer::Silent(Duration::ZERO),
+        _ => slot.answer = Answer::Late,
     }
 }
 
@@ -144,7 +146,11 @@ fn visible(visibility: Visibility) -> Vec<u32> {
             ..policy()
         },
     );
-    snapshot.gpus.iter().map(|gpu| gpu.index.unwrap()).collect()
+    snapshot
+        .gpus
+        .iter()
+        .map(|gpu| gpu.index.unwrap().0)
+        .collect()
 }
 
 fn spelled(indices: &[u32], spellings: &[u8]) -> String {

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 
 use proptest::{collection::vec, prelude::*, sample::select};
 use topo_exporter::{
-    model::{Link, NodeId, Reason, Snapshot},
+    model::{GpuIndex, Link, NodeId, Reason, Snapshot},
     select::{self, Wanted},
 };
 
@@ -32,7 +32,7 @@ fn machine(
     let mut machine = snapshot(sample(vec![idle()]), policy());
     let gpu = |a: usize| {
         let mut gpu = machine.gpus[0].clone();
-        (gpu.index, gpu.locality.node) = (Some(a as u32), Some(NodeId(nodes[a])));
+        (gpu.index, gpu.locality.node) = (Some(GpuIndex(a as u32)), Some(NodeId(nodes[a])));
         gpu.links = (0..nodes.len())
             .map(|b| (a != b).then(|| link(a.min(b), a.max(b))))
             .collect();
@@ -56,7 +56,7 @@ fn picked(machine: &Snapshot, gpus: usize) -> Option<Vec<usize>> {
         )?
         .gpus
         .iter()
-        .map(|gpu| gpu.index.unwrap() as usize)
+        .map(|gpu| gpu.index.unwrap().0 as usize)
         .collect(),
     )
 }

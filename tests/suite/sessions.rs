@@ -138,15 +138,24 @@ fn workers_that_cannot_be_killed_do_not_multiply() {
 fn letting_go_never_turns_a_slow_card_into_a_hung_one() {
     let machine = Machine::new(3);
     machine.gpu(0, "recovery=1");
-    machine.gpu(1, "fault.name=delay:1000");
+    machine.gpu(1, "fault.memory=delay:1000");
     let server = machine.serve(QUICK);
     for _ in 0..4 {
         server.until(["faulty reset_required", "unknown unreadable", "available"]);
         eventually("the driver's release", || !server.holds_driver());
     }
+
+    // The log is written in the background, so a later line shows that it is complete.
+
+    machine.gpu(2, "compute_mode=2");
+    eventually("the later line", || {
+        server.scrape();
+        server.log().contains("prohibited")
+    });
     assert!(!server.log().contains("hung"), "{}", server.log());
+    machine.gpu(2, "compute_mode=0");
     machine.gpu(2, "fault.memory=forever");
-    machine.gpu(1, "fault.name=");
+    machine.gpu(1, "fault.memory=");
     server.until(["faulty reset_required", "available", "faulty hung"]);
     machine.gpu(0, "recovery=0");
     machine.gpu(2, "fault.memory=");

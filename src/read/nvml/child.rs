@@ -1,85 +1,129 @@
-//! The parent's hold on one worker process.
+//! Runs one worker process, and turns what it does into events for the session.
 
 use std::{
     io,
-    os::{fd::OwnedFd, unix::net::UnixStream as StdUnixStream},
-    process::Stdio,
+    os::{
+        fd::OwnedFd,
+        unix::{net::UnixStream as StdUnixStream, process::ExitStatusExt},
+    },
+    process::{ExitStatus, Stdio},
     time::Duration,
 };
 
 use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
-    net::UnixStream,
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::{
+        UnixStream,
+        unix::{ReadHalf, WriteHalf},
+    },
     process::{Child, Command},
-    task::JoinHandle,
-    time::{Instant, timeout},
+    sync::mpsc::{Sender, UnboundedReceiver},
+    time::timeout,
 };
 
 use super::{
-    protocol::{self, Options, Report, Request},
-    worker,
+    protocol::{self, Request, WORKER_ARGUMENT},
+    session::{Death, Event, WorkerId},
 };
 
-/// How long a worker gets to shut its session down before it is killed.
-pub const GRACE: Duration = Duration::from_secs(1);
+/// How long a worker gets to shut NVML down before it is killed.
+const SHUTDOWN_TIME: Duration = Duration::from_secs(1);
+/// A process that has closed its socket by dying has its exit status within this time.
+const EXIT_STATUS_TIME: Duration = Duration::from_millis(200);
 
-pub struct Worker {
-    process: Child,
-    socket: Lines<BufReader<UnixStream>>,
-    pub spawned: Instant,
-}
-
-impl Worker {
-    pub async fn spawn(options: &Options) -> io::Result<Self> {
-        let (ours, theirs) = StdUnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        let socket = BufReader::new(UnixStream::from_std(ours)?).lines();
-        // This path stays the same program when a package upgrade replaces the file. A stuck worker must not hold our
-        // output open, and the terminal's Ctrl-C is for the parent alone.
-        let mut command = Command::new("/proc/self/exe");
-        command
-            .arg0("topo-exporter")
-            .arg(worker::ARGUMENT)
-            .process_group(0);
-        command
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
-        let mut worker = Self {
-            process: command.spawn()?,
-            socket,
-            spawned: Instant::now(),
-        };
-        worker.send(&Request::Start(options.clone())).await;
-        Ok(worker)
-    }
-
-    /// A failure shows at the next [`Self::receive`]. The socket cannot fill, as nothing is asked twice unanswered.
-    pub async fn send(&mut self, request: &Request) {
-        let _ = self
-            .socket
-            .get_mut()
-            .write_all(&protocol::encode(request))
-            .await;
-    }
-
-    /// `None` once the worker is gone. Safe to cancel.
-    pub async fn receive(&mut self) -> Option<Report> {
-        serde_json::from_str(&self.socket.next_line().await.ok()??).ok()
-    }
-
-    /// Closing the socket asks it to end. The task finishes when it is reaped, which is never if it is stuck in the kernel.
-    pub fn stop(self) -> JoinHandle<()> {
-        let Self {
-            mut process,
-            socket,
-            ..
-        } = self;
-        drop(socket);
-        tokio::spawn(async move {
-            if timeout(GRACE, process.wait()).await.is_err() {
+/// Runs until the process has been reaped, which never happens if it is stuck in the kernel.
+/// Closing `requests` stops the worker.
+pub async fn run(id: WorkerId, mut requests: UnboundedReceiver<Request>, events: Sender<Event>) {
+    // A send fails only when the supervisor has ended, and then nobody needs the event.
+    match spawn() {
+        Ok((mut process, mut socket)) => {
+            let (reader, writer) = socket.split();
+            let has_died = tokio::select! {
+                () = forward_reports(id, reader, &events) => true,
+                () = forward_requests(&mut requests, writer) => false,
+            };
+            // The end of the socket tells the worker to exit.
+            drop(socket);
+            if has_died {
+                let status = timeout(EXIT_STATUS_TIME, process.wait()).await;
+                let death = match status {
+                    Ok(Ok(status)) => cause_of_death(status),
+                    _ => Death::Crashed,
+                };
+                let _ = events.send(Event::Died(id, death)).await;
+            }
+            if timeout(SHUTDOWN_TIME, process.wait()).await.is_err() {
                 let _ = process.kill().await;
             }
-        })
+        }
+        Err(error) => {
+            let _ = events.send(Event::SpawnFailed(id, error.to_string())).await;
+        }
+    }
+    let _ = events.send(Event::Reaped(id)).await;
+}
+
+fn spawn() -> io::Result<(Child, UnixStream)> {
+    let (ours, theirs) = StdUnixStream::pair()?;
+    ours.set_nonblocking(true)?;
+    let socket = UnixStream::from_std(ours)?;
+    // This path stays the same program when a package upgrade replaces the file.
+    let process = Command::new("/proc/self/exe")
+        .arg0("topo-exporter")
+        .arg(WORKER_ARGUMENT)
+        // A Ctrl-C at the terminal is for the parent alone.
+        .process_group(0)
+        .stdin(OwnedFd::from(theirs))
+        // A worker that is stuck must not keep our output open.
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()?;
+    Ok((process, socket))
+}
+
+/// Returns when the worker has closed its socket.
+async fn forward_reports(id: WorkerId, reader: ReadHalf<'_>, events: &Sender<Event>) {
+    let mut lines = BufReader::new(reader).lines();
+    while let Ok(Some(line)) = lines.next_line().await {
+        // A worker that dies in the middle of a line leaves one that cannot be parsed.
+        let Ok(report) = serde_json::from_str(&line) else {
+            return;
+        };
+        let _ = events.send(Event::Report(id, report)).await;
+    }
+}
+
+/// Returns when `requests` is closed.
+async fn forward_requests(requests: &mut UnboundedReceiver<Request>, mut writer: WriteHalf<'_>) {
+    let mut batch = Vec::new();
+    while requests.recv_many(&mut batch, usize::MAX).await > 0 {
+        let lines: Vec<Vec<u8>> = batch
+            .drain(..)
+            .map(|request| protocol::encode(&request))
+            .collect();
+        let bytes = lines.concat();
+        tokio::select! {
+            biased;
+            // If the write fails, the worker is dead, which the reader reports.
+            _ = writer.write_all(&bytes) => {}
+            () = wait_until_closed(requests) => return,
+        }
+    }
+}
+
+/// A frozen worker can let its socket fill up. It must be possible to stop it even then.
+async fn wait_until_closed(requests: &UnboundedReceiver<Request>) {
+    while !requests.is_closed() {
+        tokio::time::sleep(EXIT_STATUS_TIME).await;
+    }
+}
+
+fn cause_of_death(status: ExitStatus) -> Death {
+    if matches!(status.signal(), Some(libc::SIGKILL | libc::SIGTERM)) {
+        return Death::Killed;
+    }
+    match status.code().and_then(protocol::crashed_card) {
+        Some(card) => Death::CrashedOn(card),
+        None => Death::Crashed,
     }
 }

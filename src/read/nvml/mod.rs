@@ -1,13 +1,12 @@
-//! NVIDIA's driver. A child process loads it, since it can hang or crash, and reports card by card.
+//! NVIDIA's driver. It can hang or crash, so it is loaded only in child processes, the workers.
+//!
+//! [`session`] decides what to ask of which worker, and does no I/O. The supervisor carries out
+//! those decisions.
 
-mod calls;
-mod card;
 mod child;
-mod pages;
-mod protocol;
-mod slots;
+pub mod protocol;
+pub mod session;
 mod supervisor;
 pub mod worker;
-mod xids;
 
-pub use {protocol::Options, supervisor::Supervisor};
+pub use supervisor::{Supervisor, WorkerEvents};

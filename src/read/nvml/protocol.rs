@@ -1,50 +1,149 @@
-//! What the supervisor and its worker say to each other: a line of JSON each, over the worker's standard input.
-//! Both ends are the same executable, so nothing here is stable.
+//! What the supervisor and a worker say to each other. Each message is a line of JSON on a socket,
+//! which is the worker's standard input. Both ends are the same executable, so the format is free
+//! to change.
 
-use std::{collections::BTreeMap, ffi::OsString};
+use std::{ffi::OsString, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    DeviceFile, GpuUuid, Identity, NvmlStatus, PciAddress, Reading, Readings, Versions,
+    Detail, DeviceFile, Evidence, Gap, GpuUuid, Identity, LinkEnd, NvmlIndex, NvmlStatus,
+    PciAddress, Reading, Versions,
 };
+
+/// The first argument that makes the executable a worker.
+pub const WORKER_ARGUMENT: &str = "nvml-worker";
+
+/// When a call returns and its task has said nothing for this long, the worker says so. A task's
+/// silence is therefore the time that its present call has been open, plus at most this much. A
+/// fast driver causes no such message.
+pub const HEARTBEAT: Duration = Duration::from_millis(50);
+
+/// A worker that crashes while it reads a card exits with this code plus the card's index.
+const FIRST_CRASH_CODE: u8 = 100;
+
+pub fn crash_code(card: NvmlIndex) -> Option<u8> {
+    FIRST_CRASH_CODE.checked_add(card.0.try_into().ok()?)
+}
+
+pub fn crashed_card(exit_code: i32) -> Option<NvmlIndex> {
+    let index = exit_code - i32::from(FIRST_CRASH_CODE);
+    Some(NvmlIndex(index.try_into().ok()?))
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Options {
     pub library: OsString,
     pub root: OsString,
-    pub graphics_processes: bool,
-    pub uids: bool,
-    /// The session is meant to last, so it is worth watching for Xids and trimming memory.
-    pub held: bool,
+    pub read_graphics_processes: bool,
+    pub read_uids: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+/// What never changes about a card while one driver is installed. Each worker is given the facts
+/// that earlier ones learned, which saves it most of the calls of a first read.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Facts {
+    pub driver_version: Option<String>,
+    pub identity: Identity,
+    /// This is empty until links have been found.
+    pub nvlinks: Vec<Nvlink>,
+    pub pcie_max_width: Option<u64>,
+    pub pcie_max_generation: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Nvlink {
+    pub number: u32,
+    /// This is known only while the link is up, and is asked again after it has been down.
+    pub far_end: Option<LinkEnd>,
+}
+
+/// A part of a card's read that is reported by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Step {
+    Evidence,
+    /// Registers the card for Xid events, which is needed once in each worker.
+    WatchXids,
+    Detail(Detail),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct TaskId {
+    pub card: NvmlIndex,
+    pub serial: u64,
+}
+
+/// Asks a worker to take some steps on one card, in order and on a thread of their own.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReadRequest {
+    pub task: TaskId,
+    pub steps: Vec<Step>,
+    /// The worker is to report the card's identity first, even if it has done so before.
+    pub identify: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
-    Start(Options),
-    /// By NVML's index.
-    Read(Vec<usize>),
+    Start {
+        options: Options,
+        facts: Vec<Facts>,
+    },
+    Read(ReadRequest),
+    /// Ends a task once its present call has returned. An identity or a list of NVLinks that it is
+    /// learning is finished first, because later reads need them.
+    Cancel(TaskId),
     TryDeviceFiles(Vec<PciAddress>),
+    Ping,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
-    Started { versions: Versions, count: usize },
-    Ended(Ending),
-    Identified(usize, Identity),
-    Answered(usize, Reading<Box<Readings>>),
+    /// A call of the start has returned.
+    StillStarting,
+    Started {
+        versions: Versions,
+        card_count: u32,
+    },
+    StartFailed(Failure),
+    /// This worker's NVML no longer matches the machine.
+    Outdated(Failure),
+    Task(TaskId, Progress),
     DeviceFiles(Vec<(PciAddress, DeviceFile)>),
     Xid(GpuUuid, u64),
+    Pong,
+    Panicked(String),
 }
 
-/// The session did not start, or no longer matches the machine.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Ending {
+pub enum Progress {
+    /// A call has returned. See [`HEARTBEAT`].
+    Alive,
+    Identified(Identity),
+    Learned(Facts),
+    Evidence(Box<Evidence>),
+    WatchingXids,
+    Detail(Detail, Reading<u64>),
+    /// The card cannot be read. This ends the task.
+    Refused(Gap),
+    /// The task has ended without taking all of its steps.
+    Abandoned,
+}
+
+/// Why the driver as a whole does not work.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failure {
     pub status: NvmlStatus,
     pub problem: String,
 }
 
-pub type DeviceFiles = BTreeMap<PciAddress, DeviceFile>;
+impl Failure {
+    pub fn new(status: NvmlStatus, problem: impl Into<String>) -> Self {
+        Self {
+            status,
+            problem: problem.into(),
+        }
+    }
+}
 
 pub fn encode(message: &impl Serialize) -> Vec<u8> {
     let mut line = serde_json::to_vec(message).expect("messages hold no map and no float");

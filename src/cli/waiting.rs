@@ -1,0 +1,72 @@
+//! How long a subcommand waits for its sample, and what it says meanwhile.
+
+use std::{sync::Arc, time::Duration};
+
+use crate::{
+    model::{Gap, Gpu, NvmlStatus, Snapshot, Source},
+    render::plain,
+    sampler::Sampler,
+};
+
+/// A sample that ends with its timeout is not yet a long wait.
+const NOTICE_DELAY: Duration = Duration::from_millis(250);
+/// A card that has not given its identity may turn out to be withheld, which changes what the
+/// indices in a mask mean. NVML says so at its first call, well within this time.
+const IDENTITY_TIME: Duration = Duration::from_millis(250);
+
+/// Takes a new sample, without waiting for the cards that the masks hide.
+pub async fn snapshot(sampler: &Sampler) -> Arc<Snapshot> {
+    snapshot_or_enough(sampler, |_| false).await
+}
+
+/// Like [`snapshot`], but also stops waiting for the cards once `is_enough` accepts what has come.
+pub async fn snapshot_or_enough(
+    sampler: &Sampler,
+    is_enough: impl Fn(&Snapshot) -> bool,
+) -> Arc<Snapshot> {
+    let long_wait = sampler.settings().timeout + NOTICE_DELAY;
+    let mut announced = Vec::new();
+    let look = |partial: &Snapshot| {
+        if partial.sample.started.elapsed() >= long_wait {
+            let mut awaited = awaited(partial);
+            awaited.retain(|what| !announced.contains(what));
+            if !awaited.is_empty() {
+                tracing::info!("waiting for {}", plain(&awaited.join(", ")));
+                announced.extend(awaited);
+            }
+        }
+        has_every_visible_card(partial) || is_enough(partial)
+    };
+    sampler.new_snapshot(look).await
+}
+
+fn has_every_visible_card(partial: &Snapshot) -> bool {
+    let mut slots = partial.sample.driver.slots.iter();
+    let indices_are_settled = slots.all(|slot| slot.identity.is_some() || !slot.is_awaited)
+        || partial.sample.started.elapsed() >= IDENTITY_TIME;
+    partial.nvml_status == NvmlStatus::Ok
+        && partial.sample.bus.is_ok()
+        && partial.unidentified_gpus == 0
+        && indices_are_settled
+        && !partial.gpus.iter().any(|gpu| gpu.is_awaited)
+}
+
+fn late_sources(partial: &Snapshot) -> impl Iterator<Item = Source> {
+    let sources = partial.sample.sources.iter();
+    sources
+        .filter(|(source, health)| **source != Source::Nvml && health.problem == Some(Gap::Late))
+        .map(|(source, _)| *source)
+}
+
+/// Returns in words what the sample is waiting for.
+fn awaited(partial: &Snapshot) -> Vec<String> {
+    let gpus = partial.gpus.iter().filter(|gpu| gpu.is_awaited);
+    let mut awaited: Vec<String> = gpus.map(Gpu::label).collect();
+    if partial.nvml_status == NvmlStatus::Starting {
+        awaited.push("NVML to start".into());
+    } else if partial.unidentified_gpus > 0 {
+        awaited.push("a GPU that has not given its identity".into());
+    }
+    awaited.extend(late_sources(partial).map(|source| format!("the source {source}")));
+    awaited
+}

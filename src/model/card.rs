@@ -1,0 +1,193 @@
+//! What the driver says about one card: its identity, the evidence for its verdict, and details.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, VariantArray};
+
+use super::{Gap, GpuUuid, Minor, NodeId, NodeSet, PciAddress, Reading};
+
+/// Which card it is. A failing card may give only a part of this.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub uuid: Option<GpuUuid>,
+    pub address: Option<PciAddress>,
+    pub minor: Option<Minor>,
+    pub model: Option<String>,
+    pub serial: Option<String>,
+    /// The nodes that NVML says are near. It is asked only if sysfs does not know the card's node.
+    pub near_nodes: Option<NodeSet>,
+    /// The node that the card's own memory is, on machines where CPUs and GPUs share memory.
+    pub memory_node: Option<NodeId>,
+}
+
+impl Identity {
+    pub fn is_same_card(&self, other: &Self) -> bool {
+        let same_uuid = self.uuid.is_some() && self.uuid == other.uuid;
+        let same_address = self.address.is_some() && self.address == other.address;
+        same_uuid || same_address
+    }
+}
+
+/// The readings that a verdict and a choice of cards need.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Evidence {
+    pub usage: Usage,
+    pub compute_mode: Reading<ComputeMode>,
+    pub recovery_action: Reading<RecoveryAction>,
+    /// One of the calls answered that the card needs a reset.
+    pub reset_demanded: bool,
+    pub remapped_rows: Reading<RemappedRows>,
+    pub retirement_pending: Reading<bool>,
+    pub fabric_ready: Reading<bool>,
+    pub licensed: Reading<bool>,
+    pub mig: Reading<Mig>,
+    /// The far end of each link that is up.
+    pub nvlinks: Reading<Vec<LinkEnd>>,
+}
+
+impl Evidence {
+    pub fn slices(&self) -> &[SliceReadings] {
+        match &self.mig {
+            Ok(mig) => &mig.slices,
+            Err(_) => &[],
+        }
+    }
+}
+
+/// A reading that no verdict needs. Each is read and reported by itself, so that one which is late
+/// or fails costs only its own series.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, VariantArray, Serialize, Deserialize,
+)]
+pub enum Detail {
+    UtilizationPercent,
+    TemperatureCelsius,
+    PowerMilliwatts,
+    PowerLimitMilliwatts,
+    /// The bits are those of [`THROTTLE_REASONS`].
+    ThrottleBits,
+    PersistenceEnabled,
+    EccCorrectable,
+    EccUncorrectable,
+    PcieWidth,
+    PcieMaxWidth,
+    PcieGeneration,
+    PcieMaxGeneration,
+}
+
+/// The details of one card that have arrived in this sample.
+#[derive(Clone, Debug, Default)]
+pub struct Details(pub BTreeMap<Detail, Reading<u64>>);
+
+impl Details {
+    pub fn get(&self, detail: Detail) -> Option<u64> {
+        self.0.get(&detail)?.as_ref().ok().copied()
+    }
+
+    /// Whether one of the calls answered that the card needs a reset.
+    pub fn reset_demanded(&self) -> bool {
+        self.0.values().any(|value| *value == Err(Gap::NeedsReset))
+    }
+}
+
+/// NVML's reasons for holding clocks down. Bit 0 is left out, because it only means "idle".
+pub const THROTTLE_REASONS: [(u64, &str); 8] = [
+    (0x2, "application_clocks"),
+    (0x4, "sw_power_cap"),
+    (0x8, "hw_slowdown"),
+    (0x10, "sync_boost"),
+    (0x20, "sw_thermal_slowdown"),
+    (0x40, "hw_thermal_slowdown"),
+    (0x80, "hw_power_brake"),
+    (0x100, "display_clocks"),
+];
+
+/// What occupies a card or a slice.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Usage {
+    pub memory: Reading<GpuMemory>,
+    pub compute: Reading<Vec<Process>>,
+    pub mps_clients: Reading<Vec<Process>>,
+    pub graphics: Reading<Vec<Process>>,
+}
+
+impl Usage {
+    /// Returns the processes of all three lists. A process comes once for each list that it is in.
+    pub fn processes(&self) -> impl Iterator<Item = &Process> {
+        let lists = [&self.compute, &self.mps_clients, &self.graphics];
+        lists.into_iter().flatten().flatten()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct GpuMemory {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+    pub used_bytes: u64,
+    pub reserved_bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub memory_bytes: Option<u64>,
+    /// The short name that the kernel has for it, if the process can be seen.
+    pub name: Option<String>,
+    pub uid: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Display, Serialize, Deserialize)]
+#[strum(serialize_all = "snake_case")]
+pub enum ComputeMode {
+    Default,
+    ExclusiveThread,
+    Prohibited,
+    ExclusiveProcess,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Display, Serialize, Deserialize)]
+#[strum(serialize_all = "snake_case")]
+pub enum RecoveryAction {
+    None,
+    GpuReset,
+    NodeReboot,
+    #[strum(serialize = "drain_p2p")]
+    DrainP2p,
+    DrainAndReset,
+    /// A value that is newer than this program.
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct RemappedRows {
+    pub correctable: u32,
+    pub uncorrectable: u32,
+    pub pending: bool,
+    pub failed: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Mig {
+    pub enabled: bool,
+    pub change_pending: bool,
+    pub slices: Vec<SliceReadings>,
+    /// The card has a slice that could not be read, and so is missing from `slices`.
+    pub incomplete: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SliceReadings {
+    pub uuid: GpuUuid,
+    pub profile: Option<String>,
+    pub gpu_instance: Option<u32>,
+    pub compute_instance: Option<u32>,
+    pub usage: Usage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum LinkEnd {
+    Switch,
+    Device(PciAddress),
+    Unknown,
+}

@@ -1,0 +1,32 @@
+//! A value that was read, or the reason why there is none.
+
+use serde::{Deserialize, Serialize};
+
+pub type Reading<T> = Result<T, Gap>;
+
+/// Why a reading has no value.
+#[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
+pub enum Gap {
+    #[error("not supported here")]
+    Unsupported,
+    #[error("permission denied")]
+    Denied,
+    #[error("the GPU is lost")]
+    Lost,
+    #[error("the GPU needs a reset")]
+    NeedsReset,
+    #[error("the driver gave an unknown error")]
+    Unknown,
+    #[error("no answer in time")]
+    Late,
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// Returns the gap of a reading that should have had a value. An unsupported one has not failed.
+pub fn failure<T>(reading: &Reading<T>) -> Option<&Gap> {
+    match reading {
+        Ok(_) | Err(Gap::Unsupported) => None,
+        Err(gap) => Some(gap),
+    }
+}

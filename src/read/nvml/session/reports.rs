@@ -1,0 +1,283 @@
+//! Applies what the workers say, and their deaths.
+
+use std::{mem, sync::Arc, time::Duration};
+
+use super::{
+    card::{Card, Task, TaskState},
+    events::{Action, Death, Plan, WorkerId},
+    state::{Phase, Session},
+    worker::{Role, Stage},
+};
+use crate::{
+    model::{Answer, Details, GpuUuid, Identity, NvmlIndex, NvmlStatus, Versions},
+    read::nvml::protocol::{Facts, Failure, Progress, Report, Step, TaskId},
+};
+
+/// If the driver is to be released but starts too late for its sample, it is kept for this long. A
+/// client that asks again at once then gets readings, and not another start that is too slow.
+const LATE_START_GRACE: Duration = Duration::from_secs(1);
+
+impl Session {
+    pub(super) fn apply_report(&mut self, id: WorkerId, report: Report) {
+        let now = self.now();
+        let Some(worker) = self.workers.get_mut(&id) else {
+            return;
+        };
+        worker.last_heard = now;
+        worker.pinged_at = None;
+        let is_retired = worker.role == Role::Retired;
+        match report {
+            Report::StillStarting | Report::Pong => {}
+            Report::Started {
+                versions,
+                card_count,
+            } => self.apply_start(id, versions, card_count),
+            Report::StartFailed(failure) => self.fail_start(id, failure),
+            Report::Outdated(_) if is_retired => {}
+            Report::Outdated(failure) => self.replace_outdated_workers(failure),
+            Report::Task(_, Progress::Identified(_)) if is_retired => {}
+            Report::Task(task, progress) => self.apply_progress(task, progress),
+            Report::DeviceFiles(files) => {
+                self.device_file_worker = None;
+                self.device_files.extend(files);
+            }
+            Report::Xid(uuid, code) => self.count_xid(id, uuid, code),
+            Report::Panicked(message) => {
+                let message = format!("the NVML worker has a bug: it {message}");
+                self.actions.push(Action::LogWarning(message));
+            }
+        }
+    }
+
+    fn apply_start(&mut self, id: WorkerId, versions: Versions, card_count: u32) {
+        let now = self.now();
+        let Some(worker) = self.workers.get_mut(&id) else {
+            return;
+        };
+        worker.stage = Stage::Ready;
+        match &mut self.phase {
+            Phase::Sampling(sample) => sample.has_list = true,
+            Phase::BetweenSamples(_) => worker.keep_until = now + LATE_START_GRACE,
+        }
+        let role = worker.role;
+        self.start_time = now - worker.spawned_at;
+        self.start_backoff = Default::default();
+        self.failure = None;
+        self.versions = Some(versions);
+
+        if card_count as usize != self.cards.len() {
+            self.adopt_list(id, card_count);
+        } else if role == Role::Successor && self.ready_worker_with(Role::Shared).is_none() {
+            self.make_shared(id);
+        }
+    }
+
+    /// With another number of cards, the indices that the session and its other workers have been
+    /// using mean other cards.
+    fn adopt_list(&mut self, id: WorkerId, card_count: u32) {
+        for other in self.worker_ids() {
+            if other != id {
+                self.stop(other);
+            }
+        }
+        for worker in self.stopping.values_mut() {
+            worker.hung_cards.clear();
+        }
+        self.cards = (0..card_count).map(|_| Card::default()).collect();
+        self.set_role(id, Role::Shared);
+    }
+
+    /// A new worker tells what state the driver is in, unless that one is outdated at once too.
+    fn replace_outdated_workers(&mut self, failure: Failure) {
+        if let Phase::Sampling(sample) = &mut self.phase
+            && mem::replace(&mut sample.was_outdated, true)
+        {
+            return self.fail(failure);
+        }
+        let message = format!("renewing the NVML session: {}", failure.problem);
+        self.actions.push(Action::LogInfo(message));
+        self.stop_all_workers();
+    }
+
+    fn apply_progress(&mut self, id: TaskId, progress: Progress) {
+        let now = self.now();
+        let Some(card) = self.cards.get_mut(id.card.0 as usize) else {
+            return;
+        };
+        let Some(position) = card.tasks.iter().position(|task| task.id == id) else {
+            return;
+        };
+        let was_hung = card.is_hung();
+        let mut task = card.tasks.remove(position);
+        note_returned_call(card, &mut task, now);
+
+        match progress {
+            Progress::Alive => {}
+            Progress::Identified(identity) => self.set_identity(id.card, task.worker, identity),
+            Progress::Learned(facts) => self.remember(facts),
+            Progress::Evidence(evidence) => {
+                finish_step(card, &mut task, Step::Evidence);
+                if task.is_current {
+                    card.answer = Some(Answer::Read(evidence.into()));
+                }
+            }
+            Progress::WatchingXids => {
+                finish_step(card, &mut task, Step::WatchXids);
+                card.xid_watcher = Some(task.worker);
+            }
+            Progress::Detail(detail, value) => {
+                finish_step(card, &mut task, Step::Detail(detail));
+                if task.is_current {
+                    card.details.0.insert(detail, value);
+                }
+            }
+            Progress::Refused(gap) => {
+                task.steps.clear();
+                card.record_refusal();
+                if task.is_current {
+                    card.answer = Some(Answer::Refused(gap));
+                }
+            }
+            Progress::Abandoned => task.steps.clear(),
+        }
+
+        let card = self.card_mut(id.card);
+        let has_recovered = was_hung && !card.is_hung();
+        if task.state == TaskState::Retrying && !card.is_hung() {
+            task.state = TaskState::Running;
+        }
+        if !task.steps.is_empty() {
+            card.tasks.push(task);
+        }
+        if has_recovered && matches!(self.phase, Phase::BetweenSamples(Plan::ReleaseForRepair)) {
+            self.phase = Phase::BetweenSamples(Plan::Hold);
+        }
+    }
+
+    fn set_identity(&mut self, index: NvmlIndex, worker: WorkerId, identity: Identity) {
+        for other_index in self.indices() {
+            let card = self.card_mut(other_index);
+            let is_same_card = card
+                .identity
+                .as_ref()
+                .is_some_and(|known| known.is_same_card(&identity));
+            let has_moved_away = is_same_card && other_index != index;
+            let was_replaced = !is_same_card && other_index == index;
+            if has_moved_away || was_replaced {
+                // What is known under this index belongs to a card that no longer has it.
+                card.identity = None;
+                card.identified_by = None;
+                card.xid_watcher = None;
+                card.answer = None;
+                card.details = Details::default();
+            }
+        }
+        let card = self.card_mut(index);
+        card.identity = Some(Arc::new(identity));
+        card.identified_by = Some(worker);
+    }
+
+    fn remember(&mut self, facts: Facts) {
+        self.facts
+            .retain(|known| !known.identity.is_same_card(&facts.identity));
+        self.facts.push(facts);
+    }
+
+    /// While one worker replaces another, both may hear of the same event.
+    fn count_xid(&mut self, worker: WorkerId, uuid: GpuUuid, code: u64) {
+        let has_other_watcher = self.cards.iter().any(|card| {
+            let card_uuid = card
+                .identity
+                .as_ref()
+                .and_then(|identity| identity.uuid.as_ref());
+            card_uuid == Some(&uuid) && card.xid_watcher.is_some_and(|watcher| watcher != worker)
+        });
+        if !has_other_watcher {
+            self.actions.push(Action::CountXid(uuid, code));
+        }
+    }
+
+    pub(super) fn apply_death(&mut self, id: WorkerId, death: Death) {
+        let Some(worker) = self.workers.get(&id) else {
+            return;
+        };
+        let (role, stage) = (worker.role, worker.stage);
+        if death == Death::Killed && self.excuse_kill() {
+            self.stop(id);
+            let message = "the NVML worker was killed; a new one takes over";
+            self.actions.push(Action::LogWarning(message.into()));
+            return;
+        }
+        if stage == Stage::Starting {
+            let failure = Failure::new(NvmlStatus::Failed, "NVML crashed while starting");
+            return self.fail_start(id, failure);
+        }
+
+        let tasks = self.stop(id);
+        let culprit = match (role, death) {
+            (Role::Isolating(index), _) | (_, Death::CrashedOn(index)) => Some(index),
+            _ => None,
+        };
+        match culprit {
+            Some(index) if tasks.iter().any(|task| task.id.card == index) => {
+                self.blame(index, &tasks)
+            }
+            _ => self.suspect(&tasks),
+        }
+    }
+
+    /// A kill from outside is no card's fault, unless it happens again within the same sample. The
+    /// kernel kills a worker whose card makes it use up all memory.
+    fn excuse_kill(&mut self) -> bool {
+        match &mut self.phase {
+            Phase::Sampling(sample) => !mem::replace(&mut sample.worker_was_killed, true),
+            Phase::BetweenSamples(_) => true,
+        }
+    }
+
+    fn blame(&mut self, index: NvmlIndex, tasks: &[Task]) {
+        let now = self.now();
+        let mut is_news = false;
+        for task in tasks.iter().filter(|task| task.id.card == index) {
+            is_news |= self.card_mut(index).record_crash(task, now);
+        }
+        if is_news {
+            let message =
+                format!("the NVML worker died while reading the GPU with NVML index {index}");
+            self.actions.push(Action::LogWarning(message));
+        }
+    }
+
+    /// Each suspect is read again in a worker of its own, where only the culprit crashes.
+    pub(super) fn suspect(&mut self, tasks: &[Task]) {
+        for task in tasks {
+            self.card_mut(task.id.card)
+                .record_suspicion(task.present_step());
+        }
+        let message = "the NVML worker died; a new one takes over";
+        self.actions.push(Action::LogWarning(message.into()));
+    }
+}
+
+/// Any message of a task shows that the call which it had open has returned.
+fn note_returned_call(card: &mut Card, task: &mut Task, now: Duration) {
+    let step = task.present_step();
+    if task.state == TaskState::Hung {
+        task.state = TaskState::Running;
+        card.troubles.remove(&step);
+        card.forget_readings();
+        task.is_current = false;
+    } else {
+        task.longest_call = task.longest_call.max(now - task.last_heard);
+        let longest = card.longest_calls.entry(step).or_default();
+        *longest = task.longest_call.max(*longest);
+    }
+    task.last_heard = now;
+}
+
+fn finish_step(card: &mut Card, task: &mut Task, step: Step) {
+    task.steps.retain(|other| *other != step);
+    card.longest_calls
+        .insert(step, mem::take(&mut task.longest_call));
+    card.record_success(step);
+}

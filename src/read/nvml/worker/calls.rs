@@ -1,0 +1,364 @@
+//! The NVML calls that nvml-wrapper lacks, or makes in a way that fails on old drivers or on odd
+//! values. Each function here makes exactly one call, so that its caller can time it.
+//!
+//! Every `unsafe` block in this file is sound for the same reason, unless it says more: the
+//! bindings give the signature of `nvml.h`, the handle comes from the same library, which is never
+//! unloaded, and each pointer is to live memory of the size that the call is told or assumes.
+
+use std::{
+    ffi::{c_char, c_uint},
+    mem,
+};
+
+use nvml_wrapper::{
+    Device,
+    error::{NvmlError, nvml_try},
+};
+use nvml_wrapper_sys::bindings as sys;
+
+use super::errors::Outcome;
+use crate::model::{GpuMemory, NodeSet, PciAddress, RemappedRows};
+
+/// Calls a symbol that may be missing, in which case the methods of the bindings would panic. This
+/// is a foreign call, so it must be used inside an `unsafe` block.
+macro_rules! call {
+    ($nvml:expr, $symbol:ident($($argument:expr),*)) => {
+        match $nvml.lib().$symbol.as_ref() {
+            Ok(function) => nvml_wrapper::error::nvml_try(function($($argument),*)),
+            Err(_) => Err(nvml_wrapper::error::NvmlError::FunctionNotFound),
+        }
+    };
+}
+pub(super) use call;
+
+/// Calls a symbol that takes a device, some arguments and a last one to fill, and returns what it
+/// filled in. This too must be used inside an `unsafe` block. The last argument must point to
+/// numbers or a struct of numbers, for which all zeros is a value.
+macro_rules! get {
+    ($device:expr, $symbol:ident($($argument:expr),*)) => {{
+        let mut output = mem::zeroed();
+        call!($device.nvml(), $symbol($device.handle(), $($argument,)* &mut output)).map(|()| output)
+    }};
+}
+
+/// This is larger than any of NVML's buffer sizes for a UUID, a name or a serial number.
+const TEXT_BYTES: usize = 256;
+
+fn decode(buffer: &[c_char]) -> String {
+    let bytes = buffer.iter().map(|c| c.to_ne_bytes()[0]);
+    let bytes: Vec<u8> = bytes.take_while(|byte| *byte != 0).collect();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+/// Returns a number that tells the handles of different cards apart.
+pub fn handle_id(device: &Device) -> usize {
+    // SAFETY: the pointer is only compared, and never followed.
+    unsafe { device.handle() as usize }
+}
+
+#[derive(Clone, Copy)]
+pub enum Text {
+    Uuid,
+    Name,
+    Serial,
+}
+
+/// nvml-wrapper fails on text that is not UTF-8.
+pub fn text(device: &Device, which: Text) -> Outcome<String> {
+    let nvml = device.nvml();
+    let mut buffer = [0; TEXT_BYTES];
+    let output = buffer.as_mut_ptr();
+    let size = TEXT_BYTES as c_uint - 1;
+    // SAFETY: see the top of this file.
+    unsafe {
+        match which {
+            Text::Uuid => call!(nvml, nvmlDeviceGetUUID(device.handle(), output, size)),
+            Text::Name => call!(nvml, nvmlDeviceGetName(device.handle(), output, size)),
+            Text::Serial => call!(nvml, nvmlDeviceGetSerial(device.handle(), output, size)),
+        }
+    }?;
+    match decode(&buffer) {
+        text if text.is_empty() => Err(NvmlError::NotSupported),
+        text => Ok(text),
+    }
+}
+
+fn parse_address(pci: &sys::nvmlPciInfo_t) -> Outcome<PciAddress> {
+    decode(&pci.busId)
+        .parse()
+        .map_err(|_| NvmlError::NotSupported)
+}
+
+pub fn address(device: &Device) -> Outcome<PciAddress> {
+    // SAFETY: see the top of this file.
+    let pci = unsafe { get!(device, nvmlDeviceGetPciInfo_v3()) }?;
+    parse_address(&pci)
+}
+
+pub fn near_nodes(device: &Device) -> Outcome<NodeSet> {
+    /// The kernel has at most 1,024 nodes.
+    const WORDS: c_uint = 16;
+    let mut words = vec![0; WORDS as usize];
+    let output = words.as_mut_ptr();
+    let scope = sys::NVML_AFFINITY_SCOPE_NODE;
+    // SAFETY: see the top of this file.
+    unsafe {
+        call!(
+            device.nvml(),
+            nvmlDeviceGetMemoryAffinity(device.handle(), WORDS, output, scope)
+        )
+    }?;
+    Ok(NodeSet::from_words(words))
+}
+
+pub fn memory_v2(device: &Device) -> Outcome<GpuMemory> {
+    let memory = device.memory_info()?;
+    Ok(GpuMemory {
+        total_bytes: memory.total,
+        free_bytes: memory.free,
+        used_bytes: memory.used,
+        reserved_bytes: Some(memory.reserved),
+    })
+}
+
+/// Drivers before 510 have only this version.
+pub fn memory_v1(device: &Device) -> Outcome<GpuMemory> {
+    // SAFETY: see the top of this file.
+    let memory = unsafe { get!(device, nvmlDeviceGetMemoryInfo()) }?;
+    Ok(GpuMemory {
+        total_bytes: memory.total,
+        free_bytes: memory.free,
+        used_bytes: memory.used,
+        reserved_bytes: None,
+    })
+}
+
+#[derive(Clone, Copy)]
+pub enum ProcessList {
+    Compute,
+    MpsClients,
+    Graphics,
+}
+
+#[derive(Clone, Copy)]
+pub enum ListVersion {
+    V1,
+    V2,
+    V3,
+}
+
+pub enum Listing {
+    /// Each process's PID, and its bytes of memory.
+    Whole(Vec<(u32, u64)>),
+    /// The list has this many entries, which is more than there was room for.
+    TooLong(u32),
+}
+
+pub fn processes(
+    device: &Device,
+    list: ProcessList,
+    version: ListVersion,
+    room: u32,
+) -> Outcome<Listing> {
+    // The versions differ in the type of their entries, so this cannot be a function.
+    macro_rules! fill {
+        ($symbol:ident) => {{
+            let mut count = room;
+            let mut entries = vec![mem::zeroed(); room as usize];
+            match call!(
+                device.nvml(),
+                $symbol(device.handle(), &mut count, entries.as_mut_ptr())
+            ) {
+                Ok(()) => {
+                    let entries = entries.iter().take(count as usize);
+                    Ok(Listing::Whole(
+                        entries
+                            .map(|entry| (entry.pid, entry.usedGpuMemory))
+                            .collect(),
+                    ))
+                }
+                Err(NvmlError::InsufficientSize(_)) => Ok(Listing::TooLong(count)),
+                Err(error) => Err(error),
+            }
+        }};
+    }
+    use {ListVersion::*, ProcessList::*};
+    // SAFETY: see the top of this file. An entry is a struct of numbers, so all zeros is a value.
+    unsafe {
+        match (list, version) {
+            (Compute, V1) => fill!(nvmlDeviceGetComputeRunningProcesses),
+            (Compute, V2) => fill!(nvmlDeviceGetComputeRunningProcesses_v2),
+            (Compute, V3) => fill!(nvmlDeviceGetComputeRunningProcesses_v3),
+            (MpsClients, V1) => fill!(nvmlDeviceGetMPSComputeRunningProcesses),
+            (MpsClients, V2) => fill!(nvmlDeviceGetMPSComputeRunningProcesses_v2),
+            (MpsClients, V3) => fill!(nvmlDeviceGetMPSComputeRunningProcesses_v3),
+            (Graphics, V1) => fill!(nvmlDeviceGetGraphicsRunningProcesses),
+            (Graphics, V2) => fill!(nvmlDeviceGetGraphicsRunningProcesses_v2),
+            (Graphics, V3) => fill!(nvmlDeviceGetGraphicsRunningProcesses_v3),
+        }
+    }
+}
+
+pub fn compute_mode(device: &Device) -> Outcome<u32> {
+    // SAFETY: see the top of this file.
+    unsafe { get!(device, nvmlDeviceGetComputeMode()) }
+}
+
+/// Reads a field whose value is an unsigned int.
+fn field(device: &Device, id: u32) -> Outcome<u32> {
+    // SAFETY: see the top of this file. The struct holds only numbers, and so does every member of
+    // its union.
+    unsafe {
+        let mut field: sys::nvmlFieldValue_t = mem::zeroed();
+        field.fieldId = id;
+        // A library that does not know the field may leave it untouched.
+        field.nvmlReturn = sys::nvmlReturn_enum_NVML_ERROR_NOT_SUPPORTED;
+        call!(
+            device.nvml(),
+            nvmlDeviceGetFieldValues(device.handle(), 1, &mut field)
+        )?;
+        nvml_try(field.nvmlReturn)?;
+        Ok(field.value.uiVal)
+    }
+}
+
+pub fn recovery_action(device: &Device) -> Outcome<u32> {
+    field(device, sys::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)
+}
+
+pub fn remapped_rows(device: &Device) -> Outcome<RemappedRows> {
+    let mut correctable = 0;
+    let mut uncorrectable = 0;
+    let mut pending = 0;
+    // SAFETY: see the top of this file.
+    let failed = unsafe {
+        get!(
+            device,
+            nvmlDeviceGetRemappedRows(&mut correctable, &mut uncorrectable, &mut pending)
+        )
+    }?;
+    Ok(RemappedRows {
+        correctable,
+        uncorrectable,
+        pending: pending != 0,
+        failed: failed != 0,
+    })
+}
+
+pub fn fabric_ready_v3(device: &Device) -> Outcome<bool> {
+    // SAFETY: see the top of this file. The struct holds only numbers, and says its own size.
+    let info = unsafe {
+        let mut info: sys::nvmlGpuFabricInfo_v3_t = mem::zeroed();
+        info.version = size_of_val(&info) as u32 | 3 << 24;
+        call!(
+            device.nvml(),
+            nvmlDeviceGetGpuFabricInfoV(device.handle(), &mut info)
+        )?;
+        info
+    };
+    let is_unhealthy =
+        u32::from(info.healthSummary) == sys::NVML_GPU_FABRIC_HEALTH_SUMMARY_UNHEALTHY;
+    Ok(fabric_has_started(info.state, info.status)? && !is_unhealthy)
+}
+
+/// This version does not tell the fabric's health.
+pub fn fabric_ready_v1(device: &Device) -> Outcome<bool> {
+    // SAFETY: see the top of this file.
+    let info = unsafe { get!(device, nvmlDeviceGetGpuFabricInfo()) }?;
+    fabric_has_started(info.state, info.status)
+}
+
+fn fabric_has_started(state: u8, status: sys::nvmlReturn_t) -> Outcome<bool> {
+    match u32::from(state) {
+        sys::NVML_GPU_FABRIC_STATE_NOT_STARTED | sys::NVML_GPU_FABRIC_STATE_IN_PROGRESS => {
+            Ok(false)
+        }
+        sys::NVML_GPU_FABRIC_STATE_COMPLETED => match nvml_try(status) {
+            Ok(()) => Ok(true),
+            Err(NvmlError::NotSupported) => Err(NvmlError::NotSupported),
+            Err(_) => Ok(false),
+        },
+        _ => Err(NvmlError::NotSupported),
+    }
+}
+
+pub fn is_vgpu(device: &Device) -> Outcome<bool> {
+    // SAFETY: see the top of this file.
+    let mode = unsafe { get!(device, nvmlDeviceGetVirtualizationMode()) }?;
+    Ok(mode == sys::nvmlGpuVirtualizationMode_NVML_GPU_VIRTUALIZATION_MODE_VGPU)
+}
+
+pub fn is_licensed(device: &Device) -> Outcome<bool> {
+    // SAFETY: see the top of this file.
+    let licences = unsafe { get!(device, nvmlDeviceGetGridLicensableFeatures_v4()) }?;
+    if licences.isGridLicenseSupported == 0 {
+        return Err(NvmlError::NotSupported);
+    }
+    let count = licences.licensableFeaturesCount as usize;
+    let mut features = licences.gridLicensableFeatures.iter().take(count);
+    Ok(features.any(|feature| feature.featureState != 0))
+}
+
+pub struct MigMode {
+    pub enabled: bool,
+    pub enabled_after_reset: bool,
+}
+
+pub fn mig_mode(device: &Device) -> Outcome<MigMode> {
+    let mut current = 0;
+    // SAFETY: see the top of this file.
+    let pending = unsafe { get!(device, nvmlDeviceGetMigMode(&mut current)) }?;
+    Ok(MigMode {
+        enabled: current != 0,
+        enabled_after_reset: pending != 0,
+    })
+}
+
+pub fn gpu_instance(slice: &Device) -> Outcome<u32> {
+    // SAFETY: see the top of this file.
+    unsafe { get!(slice, nvmlDeviceGetGpuInstanceId()) }
+}
+
+pub fn compute_instance(slice: &Device) -> Outcome<u32> {
+    // SAFETY: see the top of this file.
+    unsafe { get!(slice, nvmlDeviceGetComputeInstanceId()) }
+}
+
+pub fn throttle_reasons(device: &Device) -> Outcome<u64> {
+    // SAFETY: see the top of this file.
+    unsafe { get!(device, nvmlDeviceGetCurrentClocksThrottleReasons()) }
+}
+
+/// This is the newer name of [`throttle_reasons`].
+pub fn clock_event_reasons(device: &Device) -> Outcome<u64> {
+    // SAFETY: see the top of this file.
+    unsafe { get!(device, nvmlDeviceGetCurrentClocksEventReasons()) }
+}
+
+pub fn nvlink_count(device: &Device) -> Outcome<u32> {
+    field(device, sys::field_id::NVML_FI_DEV_NVLINK_LINK_COUNT)
+}
+
+/// Returns `None` if the card has no link with a number that high.
+pub fn nvlink_is_up(device: &Device, link: u32) -> Outcome<Option<bool>> {
+    // SAFETY: see the top of this file.
+    match unsafe { get!(device, nvmlDeviceGetNvLinkState(link)) } {
+        Ok(state) => Ok(Some(
+            state == sys::nvmlEnableState_enum_NVML_FEATURE_ENABLED,
+        )),
+        Err(NvmlError::InvalidArg) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+pub fn nvlink_ends_at_switch(device: &Device, link: u32) -> Outcome<bool> {
+    // SAFETY: see the top of this file.
+    let kind = unsafe { get!(device, nvmlDeviceGetNvLinkRemoteDeviceType(link)) }?;
+    Ok(kind == sys::nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_SWITCH)
+}
+
+pub fn nvlink_peer(device: &Device, link: u32) -> Outcome<PciAddress> {
+    // SAFETY: see the top of this file.
+    let pci = unsafe { get!(device, nvmlDeviceGetNvLinkRemotePciInfo_v2(link)) }?;
+    parse_address(&pci)
+}

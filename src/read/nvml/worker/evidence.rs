@@ -1,0 +1,241 @@
+//! Reads what a card's verdict needs.
+
+use nvml_wrapper::{Device, error::NvmlError};
+
+use super::{
+    calls::{self, ListVersion, Listing, ProcessList, Text},
+    errors::{missing_if_unsupported, unsupported_if_no_such_index},
+    library::Library,
+    probe::Probe,
+};
+use crate::{
+    model::{
+        ComputeMode, Evidence, Gap, GpuMemory, GpuUuid, LinkEnd, Mig, Process, Reading,
+        RecoveryAction, SliceReadings, Usage,
+    },
+    read::process,
+};
+
+const MAX_SLICES: u32 = 64;
+const USUAL_PROCESS_ROOM: u32 = 64;
+const MAX_PROCESSES: u32 = 1 << 20;
+const MAX_MEMORY_BYTES: u64 = 1 << 50;
+/// The first driver that has the field for the recovery action.
+const RECOVERY_ACTION_BRANCH: u32 = 565;
+
+/// What a worker asks of a card only once. A later worker asks again, because a reset or a new
+/// configuration can change it.
+#[derive(Clone, Copy, Default)]
+pub struct Capabilities {
+    is_vgpu: Option<bool>,
+    /// A card that remaps rows instead takes half a millisecond to say so each time.
+    lacks_page_retirement: bool,
+}
+
+pub struct EvidenceReader<'a> {
+    pub library: &'a Library,
+    pub device: &'a Device<'a>,
+    pub probe: &'a Probe,
+}
+
+impl EvidenceReader<'_> {
+    pub fn read(
+        &self,
+        capabilities: &mut Capabilities,
+        nvlinks: Reading<Vec<LinkEnd>>,
+    ) -> Evidence {
+        let Self { device, probe, .. } = *self;
+        Evidence {
+            nvlinks,
+            licensed: self.licensed(capabilities),
+            retirement_pending: self.retirement_pending(capabilities),
+            remapped_rows: probe.call(|| calls::remapped_rows(device)),
+            fabric_ready: self.fabric_ready(),
+            recovery_action: self.recovery_action(),
+            compute_mode: self.compute_mode(),
+            mig: self.mig(),
+            // This changes most often, so it is read last. On a slow driver it is then the freshest.
+            usage: self.usage(device),
+            reset_demanded: probe.reset_demanded(),
+        }
+    }
+
+    fn licensed(&self, capabilities: &mut Capabilities) -> Reading<bool> {
+        let is_vgpu = match capabilities.is_vgpu {
+            Some(is_vgpu) => is_vgpu,
+            None => match self.probe.call(|| calls::is_vgpu(self.device)) {
+                Err(Gap::Unsupported) => false,
+                reading => reading?,
+            },
+        };
+        capabilities.is_vgpu = Some(is_vgpu);
+        if !is_vgpu {
+            return Err(Gap::Unsupported);
+        }
+        self.probe.call(|| calls::is_licensed(self.device))
+    }
+
+    fn retirement_pending(&self, capabilities: &mut Capabilities) -> Reading<bool> {
+        if capabilities.lacks_page_retirement {
+            return Err(Gap::Unsupported);
+        }
+        let pending = self.probe.call(|| self.device.are_pages_pending_retired());
+        capabilities.lacks_page_retirement = pending == Err(Gap::Unsupported);
+        pending
+    }
+
+    fn fabric_ready(&self) -> Reading<bool> {
+        let newer = || missing_if_unsupported(calls::fabric_ready_v3(self.device));
+        self.probe
+            .call_any_version(&[&newer, &|| calls::fabric_ready_v1(self.device)])
+    }
+
+    fn recovery_action(&self) -> Reading<RecoveryAction> {
+        let mut outcome = self.probe.raw_call(|| calls::recovery_action(self.device));
+        // To a driver that does not have the field, its id is an index past the end of its table.
+        let branch = self.library.driver_branch();
+        if branch.is_some_and(|branch| branch < RECOVERY_ACTION_BRANCH) {
+            outcome = unsupported_if_no_such_index(outcome);
+        }
+        Ok(match self.probe.to_reading(outcome)? {
+            0 => RecoveryAction::None,
+            1 => RecoveryAction::GpuReset,
+            2 => RecoveryAction::NodeReboot,
+            3 => RecoveryAction::DrainP2p,
+            4 => RecoveryAction::DrainAndReset,
+            _ => RecoveryAction::Other,
+        })
+    }
+
+    fn compute_mode(&self) -> Reading<ComputeMode> {
+        match self.probe.call(|| calls::compute_mode(self.device))? {
+            0 => Ok(ComputeMode::Default),
+            1 => Ok(ComputeMode::ExclusiveThread),
+            2 => Ok(ComputeMode::Prohibited),
+            3 => Ok(ComputeMode::ExclusiveProcess),
+            other => Err(Gap::Failed(format!("unknown compute mode {other}"))),
+        }
+    }
+
+    fn mig(&self) -> Reading<Mig> {
+        let mode = self.probe.call(|| calls::mig_mode(self.device))?;
+        let mut mig = Mig {
+            enabled: mode.enabled,
+            change_pending: mode.enabled != mode.enabled_after_reset,
+            slices: Vec::new(),
+            incomplete: false,
+        };
+        if !mode.enabled {
+            return Ok(mig);
+        }
+        let Ok(max_slices) = self.probe.call(|| self.device.mig_device_count()) else {
+            return Ok(Mig {
+                incomplete: true,
+                ..mig
+            });
+        };
+        for index in 0..max_slices.min(MAX_SLICES) {
+            match self.slice(index) {
+                Ok(Some(slice)) => mig.slices.push(slice),
+                Ok(None) => {}
+                Err(_) => mig.incomplete = true,
+            }
+        }
+        Ok(mig)
+    }
+
+    /// Returns `None` if the index is unused, or its slice was given to another container.
+    fn slice(&self, index: u32) -> Reading<Option<SliceReadings>> {
+        let probe = self.probe;
+        let slice = match probe.raw_call(|| self.device.mig_device_by_index(index)) {
+            Err(NvmlError::NotFound | NvmlError::NoPermission | NvmlError::InvalidArg) => {
+                return Ok(None);
+            }
+            outcome => probe.to_reading(outcome)?,
+        };
+        let uuid = probe.call(|| calls::text(&slice, Text::Uuid))?;
+        // The name is like `NVIDIA A100-SXM4-40GB MIG 1g.5gb`.
+        let name = probe
+            .call(|| calls::text(&slice, Text::Name))
+            .unwrap_or_default();
+        Ok(Some(SliceReadings {
+            uuid: GpuUuid(uuid),
+            profile: name.rsplit_once("MIG ").map(|(_, profile)| profile.into()),
+            gpu_instance: probe.call(|| calls::gpu_instance(&slice)).ok(),
+            compute_instance: probe.call(|| calls::compute_instance(&slice)).ok(),
+            usage: self.usage(&slice),
+        }))
+    }
+
+    /// `device` is the card or one of its slices.
+    fn usage(&self, device: &Device) -> Usage {
+        let graphics = if self.library.options.read_graphics_processes {
+            self.processes(device, ProcessList::Graphics)
+        } else {
+            Err(Gap::Unsupported)
+        };
+        Usage {
+            graphics,
+            mps_clients: self.processes(device, ProcessList::MpsClients),
+            compute: self.processes(device, ProcessList::Compute),
+            memory: self.memory(device),
+        }
+    }
+
+    fn memory(&self, device: &Device) -> Reading<GpuMemory> {
+        let newer = || missing_if_unsupported(calls::memory_v2(device));
+        let memory = self
+            .probe
+            .call_any_version(&[&newer, &|| calls::memory_v1(device)])?;
+        if memory.total_bytes == 0 {
+            return Err(Gap::Unsupported);
+        }
+        let largest_part = memory
+            .free_bytes
+            .max(memory.used_bytes)
+            .max(memory.reserved_bytes.unwrap_or(0));
+        if memory.total_bytes >= MAX_MEMORY_BYTES || largest_part > memory.total_bytes {
+            return Err(Gap::Failed("impossible memory figures".into()));
+        }
+        Ok(memory)
+    }
+
+    fn processes(&self, device: &Device, list: ProcessList) -> Reading<Vec<Process>> {
+        let mut room = USUAL_PROCESS_ROOM;
+        while room <= MAX_PROCESSES {
+            // Version 2 comes first, because drivers 535.43 to 535.86 overrun the buffer of 3.
+            let listing = self.probe.call_any_version(&[
+                &|| calls::processes(device, list, ListVersion::V2, room),
+                &|| calls::processes(device, list, ListVersion::V3, room),
+                &|| calls::processes(device, list, ListVersion::V1, room),
+            ])?;
+            match listing {
+                Listing::Whole(entries) => {
+                    return Ok(entries
+                        .into_iter()
+                        .map(|(pid, bytes)| self.describe(pid, bytes))
+                        .collect());
+                }
+                // More processes may start before the next call.
+                Listing::TooLong(count) => room = room.max(count).saturating_mul(2),
+            }
+        }
+        Err(Gap::Failed("too many processes".into()))
+    }
+
+    fn describe(&self, pid: u32, memory_bytes: u64) -> Process {
+        let root = self.library.root();
+        let uid = if self.library.options.read_uids {
+            process::uid(root, pid)
+        } else {
+            None
+        };
+        Process {
+            pid,
+            // All ones means that the driver does not know.
+            memory_bytes: (memory_bytes != u64::MAX).then_some(memory_bytes),
+            name: process::name(root, pid),
+            uid,
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! The main thread of a worker, which hands the parent's requests to other threads.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, BufRead},
+    sync::{
+        Arc, OnceLock, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use nix::sys::{prctl, signal::Signal};
+
+use super::{
+    crash, device_files, library::Library, parent, probe::Probe, task::Cards, threads::Threads,
+};
+use crate::{
+    model::PciAddress,
+    read::nvml::protocol::{Facts, Options, ReadRequest, Report, Request, TaskId},
+};
+
+static CARDS: OnceLock<Cards> = OnceLock::new();
+static THREADS: Threads = Threads::new();
+
+pub fn main() -> ! {
+    // The end of the socket also tells of the parent's death, but not to a worker that is stopped.
+    let _ = prctl::set_pdeathsig(Signal::SIGKILL);
+    let _ = prctl::set_name(c"topo-nvml");
+    crash::install_handlers();
+
+    // Each running task owns a flag by which it can be cancelled.
+    let mut cancel_flags: BTreeMap<TaskId, Weak<AtomicBool>> = BTreeMap::new();
+    for line in io::stdin().lock().lines().map_while(Result::ok) {
+        match (serde_json::from_str(&line), CARDS.get()) {
+            (Ok(Request::Start { options, facts }), None) => THREADS.run(|| start(options, facts)),
+            (Ok(Request::Read(request)), Some(cards)) => {
+                let cancelled = Arc::new(AtomicBool::new(false));
+                cancel_flags.retain(|_, flag| flag.strong_count() > 0);
+                cancel_flags.insert(request.task, Arc::downgrade(&cancelled));
+                THREADS.run(move || read_card(cards, &request, cancelled));
+            }
+            (Ok(Request::Cancel(task)), _) => {
+                if let Some(cancelled) = cancel_flags.get(&task).and_then(Weak::upgrade) {
+                    cancelled.store(true, Ordering::Relaxed);
+                }
+            }
+            (Ok(Request::TryDeviceFiles(addresses)), Some(cards)) => {
+                THREADS.run(|| try_device_files(&cards.library, addresses));
+            }
+            (Ok(Request::Ping), _) => parent::report(Report::Pong),
+            _ => break,
+        }
+    }
+
+    // NVML must not be shut down under a running call. Exiting closes its device files too.
+    if let Some(cards) = CARDS.get()
+        && THREADS.all_are_idle()
+        && !cards.xids.is_waiting()
+    {
+        cards.library.shut_down();
+    }
+    parent::exit(0)
+}
+
+fn start(options: Options, facts: Vec<Facts>) -> Report {
+    match Library::start(options) {
+        Ok(library) => {
+            let library = &CARDS.get_or_init(|| Cards::new(library, facts)).library;
+            Report::Started {
+                versions: library.versions.clone(),
+                card_count: library.card_count,
+            }
+        }
+        Err(failure) => Report::StartFailed(failure),
+    }
+}
+
+fn read_card(cards: &'static Cards, request: &ReadRequest, cancelled: Arc<AtomicBool>) -> Report {
+    crash::set_card(Some(request.task.card));
+    let last = cards.run_task(request, &Probe::new(request.task, cancelled));
+    crash::set_card(None);
+    Report::Task(request.task, last)
+}
+
+fn try_device_files(library: &Library, addresses: Vec<PciAddress>) -> Report {
+    let try_card = |address| (address, device_files::try_card(library.root(), address));
+    Report::DeviceFiles(addresses.into_iter().map(try_card).collect())
+}

@@ -1,0 +1,139 @@
+//! Makes the NVML calls of one task. It tells the parent that calls are returning, and remembers the
+//! errors which say more than that one call has failed.
+
+use std::{
+    cell::Cell,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Instant,
+};
+
+use nvml_wrapper::error::NvmlError;
+
+use super::{
+    errors::{self, Outcome},
+    parent,
+};
+use crate::{
+    model::{Gap, NvmlStatus, Reading},
+    read::nvml::protocol::{HEARTBEAT, Progress, Report, TaskId},
+};
+
+/// One of several versions of an NVML call.
+pub type Version<'a, T> = &'a dyn Fn() -> Outcome<T>;
+
+pub struct Probe {
+    task: TaskId,
+    cancelled: Arc<AtomicBool>,
+    /// A cancellation makes the calls that follow fail without being made.
+    skips_calls_when_cancelled: Cell<bool>,
+    last_report: Cell<Instant>,
+    card_is_lost: Cell<bool>,
+    reset_demanded: Cell<bool>,
+    driver_status: Cell<Option<NvmlStatus>>,
+}
+
+impl Probe {
+    pub fn new(task: TaskId, cancelled: Arc<AtomicBool>) -> Self {
+        Self {
+            task,
+            cancelled,
+            skips_calls_when_cancelled: Cell::new(false),
+            last_report: Cell::new(Instant::now()),
+            card_is_lost: Cell::new(false),
+            reset_demanded: Cell::new(false),
+            driver_status: Cell::new(None),
+        }
+    }
+
+    pub fn report(&self, progress: Progress) {
+        parent::report(Report::Task(self.task, progress));
+        self.last_report.set(Instant::now());
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.cancelled.load(Ordering::Relaxed)
+    }
+
+    pub fn card_is_lost(&self) -> bool {
+        self.card_is_lost.get()
+    }
+
+    pub fn reset_demanded(&self) -> bool {
+        self.reset_demanded.get()
+    }
+
+    /// Returns the driver's status if a call has shown that the driver as a whole is gone.
+    pub fn driver_status(&self) -> Option<NvmlStatus> {
+        self.driver_status.get()
+    }
+
+    /// Runs a read whose result is of no use once the task is cancelled, and cuts it short then.
+    pub fn unless_cancelled<T>(&self, read: impl FnOnce() -> T) -> Option<T> {
+        self.skips_calls_when_cancelled.set(true);
+        let result = read();
+        self.skips_calls_when_cancelled.set(false);
+        (!self.is_cancelled()).then_some(result)
+    }
+
+    /// Makes one call, and returns its outcome as NVML gave it.
+    pub fn raw_call<T>(&self, call: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+        if self.skips_calls_when_cancelled.get() && self.is_cancelled() {
+            return Err(NvmlError::Timeout);
+        }
+        let outcome = call();
+        if self.last_report.get().elapsed() >= HEARTBEAT {
+            self.report(Progress::Alive);
+        }
+        outcome
+    }
+
+    /// Makes one call.
+    pub fn call<T>(&self, call: impl FnOnce() -> Outcome<T>) -> Reading<T> {
+        self.to_reading(self.raw_call(call))
+    }
+
+    /// Makes one call that gives a number. It drops sentinels such as all ones, and any other value
+    /// that no card can have.
+    pub fn number<T: Into<u64>>(
+        &self,
+        max: u64,
+        call: impl FnOnce() -> Outcome<T>,
+    ) -> Reading<u64> {
+        match self.call(call)?.into() {
+            value if value <= max => Ok(value),
+            _ => Err(Gap::Unsupported),
+        }
+    }
+
+    /// Tries the versions of a call in order, until one exists. Some libraries answer `InvalidArg`
+    /// to a version that they do not know, so that counts as a failure only if no other answers.
+    pub fn call_any_version<T>(&self, versions: &[Version<T>]) -> Reading<T> {
+        let mut error_if_none_exists = NvmlError::FunctionNotFound;
+        for version in versions {
+            match self.raw_call(version) {
+                Err(NvmlError::InvalidArg) => error_if_none_exists = NvmlError::InvalidArg,
+                Err(error) if errors::is_missing_version(&error) => {}
+                outcome => return self.to_reading(outcome),
+            }
+        }
+        self.to_reading(Err(error_if_none_exists))
+    }
+
+    pub fn to_reading<T>(&self, outcome: Outcome<T>) -> Reading<T> {
+        outcome.map_err(|error| {
+            if let Some(status) = errors::driver_status(&error) {
+                self.driver_status.set(Some(status));
+            }
+            let gap = errors::gap(&error);
+            match gap {
+                Gap::Lost => self.card_is_lost.set(true),
+                Gap::NeedsReset => self.reset_demanded.set(true),
+                _ => {}
+            }
+            gap
+        })
+    }
+}

@@ -1,0 +1,240 @@
+//! Takes the steps of one read request, and reports each as soon as it has its result.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
+
+use nvml_wrapper::Device;
+
+use super::{
+    calls, details,
+    errors::unsupported_if_no_such_index,
+    evidence::{Capabilities, EvidenceReader},
+    identity::{self, Completeness},
+    library::Library,
+    nvlinks,
+    parent::{self, lock},
+    probe::Probe,
+    xids::XidWatch,
+};
+use crate::{
+    model::{Detail, Gap, LinkEnd, NvmlIndex, Reading},
+    read::nvml::protocol::{Facts, Failure, Progress, ReadRequest, Report, Step},
+};
+
+/// All that the tasks of a worker share.
+pub struct Cards {
+    pub library: Library,
+    pub xids: XidWatch,
+    /// What earlier workers have learned.
+    remembered: Vec<Facts>,
+    known: Mutex<BTreeMap<NvmlIndex, Arc<Card>>>,
+}
+
+/// A card that this worker has identified. Its locks are never held during a call, because another
+/// task of the same card may be running.
+struct Card {
+    device: Device<'static>,
+    completeness: Completeness,
+    facts: Mutex<Facts>,
+    capabilities: Mutex<Capabilities>,
+    /// No link was found. That is not among the facts, because MIG mode hides a card's links.
+    lacks_nvlinks: Mutex<bool>,
+}
+
+/// Why a task ends before its last step.
+enum Interruption {
+    Cancelled,
+    Refused(Gap),
+    Outdated(Failure),
+}
+
+impl Cards {
+    pub fn new(library: Library, remembered: Vec<Facts>) -> Self {
+        Self {
+            library,
+            xids: XidWatch::default(),
+            remembered,
+            known: Mutex::default(),
+        }
+    }
+
+    /// Returns the last message of the task, which the caller is to report.
+    pub fn run_task(&'static self, request: &ReadRequest, probe: &Probe) -> Progress {
+        match self.take_steps(request, probe) {
+            Ok(last) => last,
+            Err(Interruption::Cancelled) => Progress::Abandoned,
+            Err(Interruption::Refused(gap)) => Progress::Refused(gap),
+            Err(Interruption::Outdated(failure)) => {
+                parent::report(Report::Outdated(failure));
+                Progress::Abandoned
+            }
+        }
+    }
+
+    fn take_steps(
+        &'static self,
+        request: &ReadRequest,
+        probe: &Probe,
+    ) -> Result<Progress, Interruption> {
+        let card = self.open_card(request, probe)?;
+        let mut unreported = None;
+        for step in &request.steps {
+            if let Some(result) = unreported.take() {
+                probe.report(result);
+                if probe.is_cancelled() {
+                    return Err(Interruption::Cancelled);
+                }
+            }
+            let result = match step {
+                Step::Evidence => self.read_evidence(&card, probe),
+                Step::WatchXids => Some(self.watch_xids(&card, probe)),
+                Step::Detail(detail) => {
+                    Some(Progress::Detail(*detail, card.read_detail(*detail, probe)))
+                }
+            };
+            check_for_loss(probe)?;
+            unreported = Some(result.ok_or(Interruption::Cancelled)?);
+        }
+        unreported.ok_or(Interruption::Cancelled)
+    }
+
+    /// Gets the card's handle, and reports its identity if the parent may not have it.
+    fn open_card(&self, request: &ReadRequest, probe: &Probe) -> Result<Arc<Card>, Interruption> {
+        let index = request.task.card;
+        let known = lock(&self.known).get(&index).cloned();
+        // A task without evidence follows one that has just checked the library and the handle.
+        if let Some(card) = &known
+            && !request.identify
+            && !request.steps.contains(&Step::Evidence)
+        {
+            return Ok(card.clone());
+        }
+
+        self.library
+            .check_is_current(probe)
+            .map_err(Interruption::Outdated)?;
+        let device =
+            probe.call(|| unsupported_if_no_such_index(self.library.nvml.device_by_index(index.0)));
+        check_for_loss(probe)?;
+        let device = device.map_err(Interruption::Refused)?;
+
+        if let Some(card) = known
+            && calls::handle_id(&card.device) == calls::handle_id(&device)
+            && card.completeness != Completeness::Partial
+        {
+            if request.identify {
+                let identity = lock(&card.facts).identity.clone();
+                probe.report(Progress::Identified(identity));
+            }
+            return Ok(card);
+        }
+        let card = Arc::new(self.identify(device, probe)?);
+        lock(&self.known).insert(index, card.clone());
+        Ok(card)
+    }
+
+    fn identify(&self, device: Device<'static>, probe: &Probe) -> Result<Card, Interruption> {
+        let identified = identity::identify(&self.library, &device, probe, &self.remembered);
+        if let Ok((facts, completeness)) = &identified {
+            probe.report(Progress::Identified(facts.identity.clone()));
+            if *completeness == Completeness::Whole && !self.remembered.contains(facts) {
+                probe.report(Progress::Learned(facts.clone()));
+            }
+        }
+        check_for_loss(probe)?;
+        let (facts, completeness) = identified.map_err(Interruption::Refused)?;
+        Ok(Card {
+            device,
+            completeness,
+            facts: Mutex::new(facts),
+            capabilities: Mutex::default(),
+            lacks_nvlinks: Mutex::new(false),
+        })
+    }
+
+    /// Returns `None` if the task was cancelled meanwhile.
+    fn read_evidence(&self, card: &Card, probe: &Probe) -> Option<Progress> {
+        let nvlinks = card.read_nvlinks(probe)?;
+        let reader = EvidenceReader {
+            library: &self.library,
+            device: &card.device,
+            probe,
+        };
+        let mut capabilities = *lock(&card.capabilities);
+        let evidence = probe.unless_cancelled(|| reader.read(&mut capabilities, nvlinks));
+        *lock(&card.capabilities) = capabilities;
+        Some(Progress::Evidence(Box::new(evidence?)))
+    }
+
+    fn watch_xids(&'static self, card: &Card, probe: &Probe) -> Progress {
+        let uuid = lock(&card.facts).identity.uuid.clone();
+        if let Some(uuid) = uuid {
+            self.xids.add(&card.device, uuid, probe);
+        }
+        Progress::WatchingXids
+    }
+}
+
+impl Card {
+    /// Returns `None` if the task was cancelled meanwhile.
+    fn read_nvlinks(&self, probe: &Probe) -> Option<Reading<Vec<LinkEnd>>> {
+        if *lock(&self.lacks_nvlinks) {
+            return Some(Err(Gap::Unsupported));
+        }
+        let mut links = lock(&self.facts).nvlinks.clone();
+        let outcome = if links.is_empty() {
+            nvlinks::discover(&self.device, probe).map(|found| links = found)
+        } else {
+            probe.unless_cancelled(|| nvlinks::refresh(&self.device, probe, &mut links))?
+        };
+        if let Err(gap) = outcome {
+            return Some(Err(gap));
+        }
+        *lock(&self.lacks_nvlinks) = links.is_empty();
+        let far_ends = nvlinks::far_ends(&links);
+        self.update_facts(probe, |facts| facts.nvlinks = links);
+        Some(far_ends)
+    }
+
+    fn read_detail(&self, detail: Detail, probe: &Probe) -> Reading<u64> {
+        let kept = details::place_among_facts(detail, &mut lock(&self.facts)).copied();
+        if let Some(Some(value)) = kept {
+            return Ok(value);
+        }
+        let value = details::read(detail, &self.device, probe)?;
+        if kept.is_some() {
+            self.update_facts(probe, |facts| {
+                if let Some(place) = details::place_among_facts(detail, facts) {
+                    *place = Some(value);
+                }
+            });
+        }
+        Ok(value)
+    }
+
+    /// Changes the facts, and tells the parent if they are different for that.
+    fn update_facts(&self, probe: &Probe, change: impl FnOnce(&mut Facts)) {
+        let mut facts = lock(&self.facts);
+        let before = facts.clone();
+        change(&mut facts);
+        if *facts != before && self.completeness == Completeness::Whole {
+            probe.report(Progress::Learned(facts.clone()));
+        }
+    }
+}
+
+/// Any call can show that the driver or the card is gone.
+fn check_for_loss(probe: &Probe) -> Result<(), Interruption> {
+    if let Some(status) = probe.driver_status() {
+        return Err(Interruption::Outdated(Failure::new(
+            status,
+            "the driver went away",
+        )));
+    }
+    if probe.card_is_lost() {
+        return Err(Interruption::Refused(Gap::Lost));
+    }
+    Ok(())
+}

@@ -1,0 +1,64 @@
+//! The metrics of the exporter itself and of the driver.
+
+use strum::VariantArray;
+
+use crate::{
+    model::NvmlStatus,
+    render::{
+        family::{Family, Scope::Machine},
+        text::or_empty,
+    },
+};
+
+pub const FAMILIES: &[Family] = &[
+    Family {
+        name: "source_up",
+        labels: &["source"],
+        help: "1 if a reader that is on read everything in time: cpu, numa, memory, cgroup, pci, \
+               gpu_nodes, xml, nvml, claims, users, slurm or kubernetes.",
+        scope: Machine(|snapshot, series| {
+            for (source, health) in &snapshot.sample.sources {
+                series.add(&[source], health.problem.is_none());
+            }
+        }),
+    },
+    Family {
+        name: "source_duration_seconds",
+        labels: &["source"],
+        help: "How long the reader took.",
+        scope: Machine(|snapshot, series| {
+            for (source, health) in &snapshot.sample.sources {
+                series.add(&[source], health.duration.as_secs_f64());
+            }
+        }),
+    },
+    Family {
+        name: "nvml_status",
+        labels: &["status"],
+        help: "1 for the driver's status, and 0 for the others: ok, starting, no_driver, \
+               driver_mismatch, denied, hung, failed.",
+        scope: Machine(|snapshot, series| {
+            for status in NvmlStatus::VARIANTS {
+                series.add(&[status], snapshot.nvml_status == *status);
+            }
+        }),
+    },
+    Family {
+        name: "driver_info",
+        labels: &["driver_version", "cuda_version"],
+        help: "NVIDIA's driver, and the newest CUDA that it supports.",
+        scope: Machine(|snapshot, series| {
+            if let Some(versions) = &snapshot.sample.driver.versions {
+                let driver = or_empty(versions.driver.as_ref());
+                let cuda = or_empty(versions.cuda.as_ref());
+                series.info(&[&driver, &cuda]);
+            }
+        }),
+    },
+    Family {
+        name: "build_info",
+        labels: &["version"],
+        help: "The version of topo-exporter.",
+        scope: Machine(|_, series| series.info(&[&env!("CARGO_PKG_VERSION")])),
+    },
+];

@@ -1,0 +1,23 @@
+//! Every metric, declared once. Names, labels and meanings are a contract with users, so they may be
+//! added to and never changed.
+
+mod availability;
+mod exporter;
+mod host;
+mod placement;
+mod readings;
+
+use super::family::Family;
+
+/// Returns the families in the order in which they are served and documented.
+pub fn families() -> impl Iterator<Item = &'static Family> {
+    [
+        host::FAMILIES,
+        availability::FAMILIES,
+        readings::FAMILIES,
+        placement::FAMILIES,
+        exporter::FAMILIES,
+    ]
+    .into_iter()
+    .flatten()
+}

@@ -1,0 +1,166 @@
+//! The metrics that give a GPU's readings and errors.
+
+use std::time::UNIX_EPOCH;
+
+use crate::{
+    model::{Detail, THROTTLE_REASONS},
+    render::family::{
+        Family,
+        Scope::{Evidence, Gpu},
+    },
+};
+
+pub const FAMILIES: &[Family] = &[
+    Family {
+        name: "gpu_utilization_ratio",
+        labels: &[],
+        help: "The share of the driver's last sampling period in which a kernel ran.",
+        scope: Gpu(|_, gpu, series| {
+            let percent = gpu.details.get(Detail::UtilizationPercent);
+            series.set(percent.map(|percent| percent as f64 / 100.0));
+        }),
+    },
+    Family {
+        name: "gpu_temperature_celsius",
+        labels: &[],
+        help: "Temperature of the GPU die.",
+        scope: Gpu(|_, gpu, series| series.set(gpu.details.get(Detail::TemperatureCelsius))),
+    },
+    Family {
+        name: "gpu_power_watts",
+        labels: &[],
+        help: "Power draw.",
+        scope: Gpu(|_, gpu, series| {
+            series.set(gpu.details.get(Detail::PowerMilliwatts).map(watts))
+        }),
+    },
+    Family {
+        name: "gpu_power_limit_watts",
+        labels: &[],
+        help: "The enforced power limit.",
+        scope: Gpu(|_, gpu, series| {
+            series.set(gpu.details.get(Detail::PowerLimitMilliwatts).map(watts));
+        }),
+    },
+    Family {
+        name: "gpu_persistence_enabled",
+        labels: &[],
+        help: "1 if persistence mode is on.",
+        scope: Gpu(|_, gpu, series| series.set(gpu.details.get(Detail::PersistenceEnabled))),
+    },
+    Family {
+        name: "gpu_nvlinks_up",
+        labels: &[],
+        help: "NVLinks that are up. Absent for a GPU without NVLink.",
+        scope: Evidence(|evidence, series| series.set(evidence.nvlinks.as_ref().map(Vec::len))),
+    },
+    Family {
+        name: "gpu_pcie_width",
+        labels: &[],
+        help: "PCIe lanes in use.",
+        scope: Gpu(|_, gpu, series| series.set(gpu.details.get(Detail::PcieWidth))),
+    },
+    Family {
+        name: "gpu_pcie_max_width",
+        labels: &[],
+        help: "The most PCIe lanes that the driver says are possible.",
+        scope: Gpu(|_, gpu, series| series.set(gpu.details.get(Detail::PcieMaxWidth))),
+    },
+    Family {
+        name: "gpu_pcie_generation",
+        labels: &[],
+        help: "PCIe generation in use. An idle link drops to 1.",
+        scope: Gpu(|_, gpu, series| series.set(gpu.details.get(Detail::PcieGeneration))),
+    },
+    Family {
+        name: "gpu_pcie_max_generation",
+        labels: &[],
+        help: "The highest PCIe generation that the driver says is possible.",
+        scope: Gpu(|_, gpu, series| series.set(gpu.details.get(Detail::PcieMaxGeneration))),
+    },
+    Family {
+        name: "gpu_compute_mode_info",
+        labels: &["mode"],
+        help: "The compute mode: default, exclusive_process, exclusive_thread or prohibited.",
+        scope: Evidence(|evidence, series| {
+            if let Ok(mode) = &evidence.compute_mode {
+                series.info(&[mode]);
+            }
+        }),
+    },
+    Family {
+        name: "gpu_recovery_action_info",
+        labels: &["action"],
+        help: "What the driver asks for: none, gpu_reset, node_reboot, drain_p2p, drain_and_reset \
+               or other.",
+        scope: Evidence(|evidence, series| {
+            if let Ok(action) = &evidence.recovery_action {
+                series.info(&[action]);
+            }
+        }),
+    },
+    Family {
+        name: "gpu_throttle_reason",
+        labels: &["reason"],
+        help: "A reason why clocks are held down, while it holds: application_clocks, \
+               sw_power_cap, hw_slowdown, sync_boost, sw_thermal_slowdown, hw_thermal_slowdown, \
+               hw_power_brake or display_clocks.",
+        scope: Gpu(|_, gpu, series| {
+            let bits = gpu.details.get(Detail::ThrottleBits).unwrap_or(0);
+            for (bit, reason) in THROTTLE_REASONS {
+                if bits & bit != 0 {
+                    series.info(&[&reason]);
+                }
+            }
+        }),
+    },
+    Family {
+        name: "gpu_ecc_errors_total",
+        labels: &["error"],
+        help: "ECC errors since the driver was loaded: correctable or uncorrectable.",
+        scope: Gpu(|_, gpu, series| {
+            series.add_if(&[&"correctable"], gpu.details.get(Detail::EccCorrectable));
+            series.add_if(
+                &[&"uncorrectable"],
+                gpu.details.get(Detail::EccUncorrectable),
+            );
+        }),
+    },
+    Family {
+        name: "gpu_remapped_rows_total",
+        labels: &["error"],
+        help: "Memory rows remapped in the card's life, by the error that caused it: correctable \
+               or uncorrectable.",
+        scope: Evidence(|evidence, series| {
+            if let Ok(rows) = &evidence.remapped_rows {
+                series.add(&[&"correctable"], rows.correctable);
+                series.add(&[&"uncorrectable"], rows.uncorrectable);
+            }
+        }),
+    },
+    Family {
+        name: "gpu_xid_errors_total",
+        labels: &["xid"],
+        help: "Xid events since the exporter started, by code.",
+        scope: Gpu(|_, gpu, series| {
+            for (code, xid) in &gpu.xids {
+                series.add(&[code], xid.count);
+            }
+        }),
+    },
+    Family {
+        name: "gpu_xid_last_timestamp_seconds",
+        labels: &["xid"],
+        help: "When that Xid last came. Use it for the first one, which increase() misses.",
+        scope: Gpu(|_, gpu, series| {
+            for (code, xid) in &gpu.xids {
+                let unix_time = xid.last_timestamp.duration_since(UNIX_EPOCH);
+                series.add_if(&[code], unix_time.map(|time| time.as_secs_f64()));
+            }
+        }),
+    },
+];
+
+fn watts(milliwatts: u64) -> f64 {
+    milliwatts as f64 / 1e3
+}

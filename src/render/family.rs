@@ -1,0 +1,151 @@
+//! How the catalogue declares a metric family, and how it gives that family's series.
+
+use std::fmt::Display;
+
+use prometheus::proto::{Counter, Gauge, LabelPair, Metric};
+
+use crate::model::{Evidence, Gpu, Node, Slice, Snapshot};
+
+pub struct Family {
+    /// This lacks the prefix. The family is a counter if the name ends in `_total`.
+    pub name: &'static str,
+    /// These come after the labels of the scope.
+    pub labels: &'static [&'static str],
+    pub help: &'static str,
+    pub scope: Scope,
+}
+
+/// What a family has series for, with the function that gives them.
+pub enum Scope {
+    Machine(fn(&Snapshot, &mut Series)),
+    Node(fn(&Snapshot, &Node, &mut Series)),
+    Gpu(fn(&Snapshot, &Gpu, &mut Series)),
+    /// Only the GPUs whose evidence was read in this sample have series.
+    Evidence(fn(&Evidence, &mut Series)),
+    Slice(fn(&Slice, &mut Series)),
+}
+
+impl Family {
+    pub fn full_name(&self) -> String {
+        format!("topo_{}", self.name)
+    }
+
+    pub fn is_counter(&self) -> bool {
+        self.name.ends_with("_total")
+    }
+
+    pub fn all_labels(&self) -> impl Iterator<Item = &'static str> {
+        let of_scope: &[&str] = match self.scope {
+            Scope::Machine(_) => &[],
+            Scope::Node(_) => &["numa_node"],
+            Scope::Gpu(_) | Scope::Evidence(_) => &["uuid", "pci_bus_id"],
+            Scope::Slice(_) => &["uuid", "pci_bus_id", "mig_uuid"],
+        };
+        of_scope.iter().chain(self.labels).copied()
+    }
+}
+
+/// A type that can be the value of a series.
+pub trait Number {
+    fn value(self) -> f64;
+}
+
+macro_rules! implement_number {
+    ($($kind:ty),*) => {$(impl Number for $kind {
+        fn value(self) -> f64 {
+            self as f64
+        }
+    })*};
+}
+implement_number!(f64, u32, u64, usize);
+
+impl Number for bool {
+    fn value(self) -> f64 {
+        self.into()
+    }
+}
+
+impl<T: Number + Copy> Number for &T {
+    fn value(self) -> f64 {
+        (*self).value()
+    }
+}
+
+/// Collects the series of one family.
+pub struct Series<'a> {
+    family: &'a Family,
+    /// The values of the scope's labels, for the series that are added next.
+    scope_labels: &'a [String],
+    pub metrics: Vec<Metric>,
+}
+
+impl<'a> Series<'a> {
+    pub fn new(family: &'a Family) -> Self {
+        Self {
+            family,
+            scope_labels: &[],
+            metrics: Vec::new(),
+        }
+    }
+
+    /// Makes the series that are added next belong to one node, GPU or slice.
+    pub fn of(&mut self, scope_labels: &'a [String]) -> &mut Self {
+        self.scope_labels = scope_labels;
+        self
+    }
+
+    pub fn add(&mut self, labels: &[&dyn Display], value: impl Number) {
+        debug_assert_eq!(
+            labels.len(),
+            self.family.labels.len(),
+            "{}",
+            self.family.name
+        );
+        let own_values = labels.iter().map(|label| label.to_string());
+        let values = self.scope_labels.iter().cloned().chain(own_values);
+        let pairs = self
+            .family
+            .all_labels()
+            .zip(values)
+            .map(|(name, value)| label_pair(name, value));
+        let mut metric = Metric::from_label(pairs.collect());
+        if self.family.is_counter() {
+            let mut counter = Counter::default();
+            counter.set_value(value.value());
+            metric.set_counter(counter);
+        } else {
+            let mut gauge = Gauge::default();
+            gauge.set_value(value.value());
+            metric.set_gauge(gauge);
+        }
+        self.metrics.push(metric);
+    }
+
+    /// Adds a series only if its value was read. `value` is an option or a reading.
+    pub fn add_if(
+        &mut self,
+        labels: &[&dyn Display],
+        value: impl IntoIterator<Item = impl Number>,
+    ) {
+        if let Some(value) = value.into_iter().next() {
+            self.add(labels, value);
+        }
+    }
+
+    /// The same as [`Self::add_if`], for a family without labels of its own.
+    pub fn set(&mut self, value: impl IntoIterator<Item = impl Number>) {
+        self.add_if(&[], value);
+    }
+
+    /// Adds a series whose value is 1, and whose labels hold the information.
+    pub fn info(&mut self, labels: &[&dyn Display]) {
+        self.add(labels, true);
+    }
+}
+
+fn label_pair(name: &str, value: String) -> LabelPair {
+    let mut pair = LabelPair::default();
+    pair.set_name(name.into());
+    pair.set_value(value);
+    pair
+}

@@ -1,0 +1,51 @@
+//! Pure: whether to hold, renew or release the driver after a sample.
+
+use super::settings::SessionMode;
+use crate::{
+    model::{Answer, Gap, Gpu, NvmlStatus, Reason, Slot, Snapshot, State},
+    read::nvml::session::Plan,
+};
+
+pub fn plan(mode: SessionMode, snapshot: &Snapshot) -> Plan {
+    // If a start that is slower than a scrape were released too, no scrape would ever have readings.
+    let is_starting = snapshot.nvml_status == NvmlStatus::Starting;
+    match mode {
+        SessionMode::PerScrape => Plan::Release,
+        SessionMode::Auto if !is_starting && snapshot.gpus.iter().any(awaits_repair) => {
+            Plan::ReleaseForRepair
+        }
+        SessionMode::Auto | SessionMode::Hold if may_hide_a_repair(snapshot) => Plan::Renew,
+        SessionMode::Auto | SessionMode::Hold => Plan::Hold,
+    }
+}
+
+/// An open driver blocks a GPU reset, a reload of the driver and a change of MIG mode.
+fn awaits_repair(gpu: &Gpu) -> bool {
+    let mig = gpu
+        .evidence
+        .as_ref()
+        .and_then(|evidence| evidence.mig.as_ref().ok());
+    gpu.verdict.state() == State::Faulty
+        || gpu.verdict.has(Reason::DriverHung)
+        || mig.is_some_and(|mig| mig.change_pending)
+}
+
+/// NVML makes its list of cards when it starts, and does not try a broken card again.
+fn may_hide_a_repair(snapshot: &Snapshot) -> bool {
+    snapshot.gpus_changed
+        || snapshot
+            .gpus
+            .iter()
+            .any(|gpu| gpu.verdict.has(Reason::Lost))
+        || snapshot.sample.driver.slots.iter().any(is_broken)
+}
+
+fn is_broken(slot: &Slot) -> bool {
+    match &slot.answer {
+        Answer::Read(evidence) => matches!(evidence.usage.memory, Err(Gap::Unknown)),
+        Answer::Refused(_) => !slot.answer.is_withheld(),
+        Answer::Hung => true,
+        // A card that crashes gets a new worker at each retry anyway.
+        Answer::Crashed | Answer::Late => false,
+    }
+}

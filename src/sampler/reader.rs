@@ -1,0 +1,199 @@
+//! Takes the samples, one at a time. All sources are read at once, each against a deadline, so that
+//! one which fails or blocks costs only its own readings.
+
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use strum::VariantArray;
+use tokio::{
+    sync::mpsc::UnboundedReceiver,
+    time::{Instant, timeout_at},
+};
+
+use super::{
+    draft::Draft,
+    entry::Entry,
+    journal,
+    plan::plan,
+    settings::{Purpose, SessionMode, Settings},
+    sources,
+};
+use crate::{
+    assess::{History, assess},
+    model::{Binding, Detail, Driver, PciAddress, Sample, Snapshot, Source},
+    read::{
+        nvml::{
+            Supervisor, WorkerEvents,
+            protocol::{Options, Step},
+            session::Config,
+        },
+        process,
+    },
+};
+
+/// A subcommand has no scraper to satisfy, so only the session's own patience ends its wait.
+const NO_LIMIT: Duration = Duration::from_secs(366 * 24 * 3600);
+/// A source that has to wait for another gets at least this long.
+const LEAST_READING_TIME: Duration = Duration::from_millis(50);
+
+/// What the reader and the requests share.
+pub struct Shared {
+    pub settings: Settings,
+    pub nvml: Option<Supervisor>,
+    history: Mutex<History>,
+    entries: Vec<Entry>,
+    in_host_pid_namespace: bool,
+}
+
+impl Shared {
+    /// Also returns the events of the driver's workers, which the caller must process.
+    pub fn new(settings: Settings) -> (Self, Option<WorkerEvents>) {
+        let in_host_pid_namespace = process::in_host_pid_namespace();
+        let (nvml, events) = supervisor(&settings, in_host_pid_namespace).unzip();
+        let shared = Self {
+            entries: sources::list(&settings),
+            settings,
+            nvml,
+            history: Mutex::default(),
+            in_host_pid_namespace,
+        };
+        (shared, events)
+    }
+
+    pub fn history(&self) -> MutexGuard<'_, History> {
+        self.history.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Takes a sample for each draft that comes, until the sampler is gone.
+    pub async fn take_samples(&self, mut drafts: UnboundedReceiver<Draft>) {
+        let mut previous: Option<Arc<Snapshot>> = None;
+        while let Some(draft) = drafts.recv().await {
+            draft.write(|sample| {
+                sample.in_host_pid_namespace = self.in_host_pid_namespace;
+                if let Some(previous) = &previous {
+                    sample.user_names = previous.sample.user_names.clone();
+                }
+            });
+            self.read(&draft).await;
+            let snapshot = self.conclude(&draft);
+            let is_service = self.settings.purpose == Purpose::Service;
+            journal::log_changes(previous.as_deref(), &snapshot, is_service);
+            if let Some(nvml) = &self.nvml {
+                let ending = nvml.end_sample(plan(self.settings.session, &snapshot));
+                // The driver is closed all the same if the sample cannot wait for that.
+                let _ = timeout_at(draft.started() + draft.limit(), ending).await;
+            }
+            draft.finish(snapshot.clone());
+            previous = Some(snapshot);
+        }
+    }
+
+    /// Assesses a sample that has been read, and keeps its history for the next one.
+    fn conclude(&self, draft: &Draft) -> Arc<Snapshot> {
+        let sample = Arc::new(draft.read(Sample::clone));
+        let mut history = self.history();
+        let (snapshot, next_history) = assess(sample, &history, self.settings.policy.clone());
+        *history = next_history;
+        Arc::new(snapshot)
+    }
+
+    async fn read(&self, draft: &Draft) {
+        let independent = self.entries.iter().filter(|entry| entry.after.is_none());
+        let host = join_all(independent.map(async |entry| {
+            entry.read(draft, self.deadline(entry, draft)).await;
+            self.read_those_after(entry.source, draft).await;
+        }));
+        let (cards_time, _) = tokio::join!(self.read_cards(draft), host);
+        if let Some(nvml) = &self.nvml {
+            let unnamed = draft.read(|sample| unnamed_cards(sample, &nvml.driver()));
+            nvml.try_device_files(unnamed).await;
+            draft.store_driver(nvml.driver(), cards_time);
+        }
+        self.read_those_after(Source::Nvml, draft).await;
+    }
+
+    async fn read_those_after(&self, source: Source, draft: &Draft) {
+        let dependent = self
+            .entries
+            .iter()
+            .filter(|entry| entry.after == Some(source));
+        join_all(dependent.map(|entry| entry.read(draft, self.deadline(entry, draft)))).await;
+    }
+
+    /// Returns how long it took.
+    async fn read_cards(&self, draft: &Draft) -> Duration {
+        let began = Instant::now();
+        if let Some(nvml) = &self.nvml {
+            let limit = match self.settings.purpose {
+                Purpose::Service => self.settings.time_for_readers(draft.limit()),
+                Purpose::FullReport | Purpose::Verdicts => NO_LIMIT,
+            };
+            draft.begin_driver();
+            nvml.read_cards(limit.saturating_sub(draft.started().elapsed()))
+                .await;
+        }
+        began.elapsed()
+    }
+
+    /// Returns the deadline of a read that begins now.
+    fn deadline(&self, entry: &Entry, draft: &Draft) -> Instant {
+        let settings = &self.settings;
+        let now = Instant::now();
+        if settings.purpose == Purpose::Service {
+            let usual = draft.started() + settings.time_for_readers(settings.timeout);
+            usual.max(now + LEAST_READING_TIME.min(settings.timeout))
+        } else if entry.is_remote {
+            now + settings.timeout
+        } else {
+            now + settings.longest_wait()
+        }
+    }
+}
+
+fn supervisor(
+    settings: &Settings,
+    in_host_pid_namespace: bool,
+) -> Option<(Supervisor, WorkerEvents)> {
+    let options = Options {
+        library: settings.library.clone()?.into(),
+        root: settings.root.clone().into(),
+        // They matter only to whose memory it is.
+        read_graphics_processes: settings.users || !in_host_pid_namespace,
+        read_uids: settings.users,
+    };
+    let mut further_steps = Vec::new();
+    if settings.purpose == Purpose::Service && settings.session != SessionMode::PerScrape {
+        further_steps.push(Step::WatchXids);
+    }
+    if settings.purpose != Purpose::Verdicts {
+        further_steps.extend(Detail::VARIANTS.iter().copied().map(Step::Detail));
+    }
+    let call_patience = match settings.purpose {
+        Purpose::Service | Purpose::Verdicts => settings.timeout,
+        Purpose::FullReport => settings.hang_after,
+    };
+    let config = Config {
+        hang_after: settings.hang_after,
+        call_patience,
+        further_steps,
+    };
+    Some(Supervisor::new(options, config))
+}
+
+/// Returns the cards that look sound on the bus, and that NVML has not named.
+fn unnamed_cards(sample: &Sample, driver: &Driver) -> Vec<PciAddress> {
+    let identities = driver
+        .slots
+        .iter()
+        .filter_map(|slot| slot.identity.as_ref());
+    let named: BTreeSet<PciAddress> = identities.filter_map(|identity| identity.address).collect();
+    let on_bus = sample.bus.iter().flat_map(|bus| &bus.gpus);
+    on_bus
+        .filter(|(address, binding)| **binding == Binding::Usual && !named.contains(address))
+        .map(|(address, _)| *address)
+        .collect()
+}
