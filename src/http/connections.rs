@@ -15,7 +15,10 @@ use tokio::{
 use super::activity::{Activity, Phase, Requester};
 
 const MIN_CONNECTIONS: u64 = 2;
-const MAX_CONNECTIONS: u64 = 128;
+const MAX_CONNECTIONS: u64 = 512;
+/// A request that waits for a sample costs little, and ends by a deadline. Any other connection may
+/// hold buffers for as long as its client stalls, so fewer of those are allowed.
+const MAX_NOT_WAITING: usize = 128;
 /// These descriptors are left for reading the machine and starting a worker.
 const RESERVED_DESCRIPTORS: u64 = 32;
 /// How long a burst of new connections waits for samples to finish before requests are refused.
@@ -117,10 +120,11 @@ impl Connections {
     /// Ends some connections, or waits a moment if none should be ended yet.
     async fn try_to_make_room(&mut self) {
         let waiting = self.waiting_requests();
-        // Half of the connections are kept for clients whose request has not been read yet.
-        if waiting.len() <= self.limit / 2 {
+        let limit_of_others = self.limit.min(MAX_NOT_WAITING);
+        // Some connections are kept for clients whose request has not been read yet.
+        if self.open.len() - waiting.len() >= limit_of_others.div_ceil(2) {
             // Each round lets every open connection run, so closing one a round would be slow.
-            let batch = self.limit.div_ceil(8);
+            let batch = limit_of_others.div_ceil(8);
             if self.close_oldest(batch).await == 0 {
                 sleep(BUSY_POLL_INTERVAL).await;
             }
@@ -136,7 +140,10 @@ impl Connections {
 
     fn is_full(&mut self) -> bool {
         self.forget_closed();
+        let is_not_waiting =
+            |open: &&Connection| !matches!(open.activity.status().phase, Phase::AwaitingSample(_));
         self.open.len() >= self.limit
+            || self.open.iter().filter(is_not_waiting).count() >= MAX_NOT_WAITING
     }
 
     fn forget_closed(&mut self) {

@@ -207,7 +207,7 @@ fn assert_scraped(scraper: TcpStream) {
 
 #[test]
 fn clients_that_wait_for_a_sample_keep_out_neither_probes_nor_a_scraper() {
-    for (descriptors, connections) in [(1024, 128), (48, 16), (34, 2)] {
+    for (descriptors, connections) in [(1024, 512), (48, 16), (34, 2)] {
         let machine = Machine::new(1);
         let server = serve_with_hanging_card(&machine, descriptors);
         let mut clients = send_many(&server, 400, "");
@@ -234,6 +234,21 @@ fn clients_that_wait_for_a_sample_keep_out_neither_probes_nor_a_scraper() {
 }
 
 #[test]
+fn four_hundred_clients_that_wait_for_a_slow_card_are_all_served() {
+    let machine = Machine::new(1);
+    let server = serve_with_hanging_card(&machine, 1024);
+    let clients = send_many(&server, 400, "");
+    let scraper = send(server.connect(), "/metrics", SCRAPER);
+    assert_eq!(server.get("/-/healthy").status, 200);
+    machine.gpu(0, "fault.memory=none");
+    assert_scraped(scraper);
+    for client in clients {
+        let reply = std::io::read_to_string(client).unwrap();
+        assert!(reply.starts_with("HTTP/1.1 200"), "{reply}");
+    }
+}
+
+#[test]
 fn many_scrapers_at_one_address_push_out_nobody_else() {
     let machine = Machine::new(1);
     let server = serve_with_hanging_card(&machine, 1024);
@@ -243,7 +258,7 @@ fn many_scrapers_at_one_address_push_out_nobody_else() {
     elsewhere.connect(&server.address.into()).unwrap();
     let scraper = send(elsewhere.into(), "/metrics", SCRAPER);
     let person = send(server.connect(), "/metrics", "");
-    let _others = send_many(&server, 400, SCRAPER);
+    let _others = send_many(&server, 700, SCRAPER);
     let latest = send(server.connect(), "/metrics", SCRAPER);
     assert_eq!(server.get("/-/healthy").status, 200);
 
