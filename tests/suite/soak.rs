@@ -1,70 +1,154 @@
-//! Many fresh samples while cards are lost, hang, crash and return. `make soak` sets `SOAK_SCRAPES` to 100,000.
+//! Many fresh samples while cards are lost, hang, crash and return. `make soak` sets `SOAK_SCRAPES`
+//! to 100,000.
+
+use std::{collections::BTreeMap, fs};
+
+use itertools::Itertools;
 
 use crate::support::*;
 
-/// Each lasts this many scrapes; the last returns the card.
-const PHASES: [(&str, usize); 5] = [
+/// Each phase lasts this many scrapes. The last one returns the card.
+const PHASES: [(&str, usize); 6] = [
     ("fault.memory=error:15", 30),
     ("fault.memory=", 100),
-    ("fault.memory=crash", 100),
+    ("fault.memory=crash", 50),
+    ("fault.memory=segfault", 50),
     ("fault.memory=hang", 100),
     ("fault.memory=", 170),
 ];
+const SCRAPES_PER_ROUND: usize = 500;
+/// Memory is counted in pages, so a smaller leak than this needs the long run to show.
+const MAX_LEAK_BYTES_PER_SCRAPE: i64 = 64;
+
+#[derive(Clone, Copy, Debug)]
+struct Usage {
+    memory_kib: i64,
+    descriptors: usize,
+    threads: u64,
+}
+
+impl Usage {
+    fn of(pids: &[u32]) -> Self {
+        let sum = |key: &str| {
+            pids.iter()
+                .map(|pid| status(*pid, key).unwrap())
+                .sum::<u64>()
+        };
+        Self {
+            memory_kib: sum("RssAnon") as i64,
+            descriptors: pids.iter().map(|pid| open_files(*pid).len()).sum(),
+            threads: sum("Threads"),
+        }
+    }
+}
+
+/// A leak makes memory grow between every two measurements, while a new thread or a buffer that has
+/// grown does so once. The median growth tells the two apart.
+fn leak_bytes_per_scrape(memory_kib: &[i64], scrapes_between: usize) -> i64 {
+    let growth: Vec<i64> = memory_kib
+        .iter()
+        .tuple_windows()
+        .map(|(before, after)| after - before)
+        .sorted()
+        .collect();
+    growth[(growth.len() - 1) / 2] * 1024 / scrapes_between as i64
+}
+
+#[test]
+fn the_measure_tells_a_leak_from_a_step() {
+    assert_eq!(
+        leak_bytes_per_scrape(&[1000, 1900, 1904, 1904, 1904], 500),
+        0
+    );
+    assert!(
+        leak_bytes_per_scrape(&[1000, 1040, 1080, 1116, 1156], 500) > MAX_LEAK_BYTES_PER_SCRAPE
+    );
+}
+
+/// Faults replace the worker, and would hide a leak in one that lasts.
+#[test]
+fn neither_process_grows_on_a_sound_machine() {
+    const SCRAPES_BETWEEN: usize = 250;
+    let machine = Machine::new(2);
+    machine.job(1, GIB);
+    let server = machine.serve("--sample.timeout=10s --owners=users");
+    server.until(["available", "busy processes"]);
+    let pids = [server.pid(), server.workers()[0]];
+    let mut memory_kib = Vec::new();
+    for _ in 0..8 {
+        for _ in 0..SCRAPES_BETWEEN {
+            assert_eq!(server.get("/metrics").status, 200);
+        }
+        memory_kib.push(Usage::of(&pids).memory_kib);
+    }
+    let leak = leak_bytes_per_scrape(&memory_kib, SCRAPES_BETWEEN);
+    assert!(
+        leak <= MAX_LEAK_BYTES_PER_SCRAPE,
+        "{leak} bytes a scrape: {memory_kib:?}"
+    );
+}
 
 #[test]
 fn no_scrape_fails_and_nothing_grows() {
     let scrapes: usize =
-        std::env::var("SOAK_SCRAPES").map_or(1500, |scrapes| scrapes.parse().unwrap());
+        std::env::var("SOAK_SCRAPES").map_or(2500, |scrapes| scrapes.parse().unwrap());
     let machine = Machine::new(4);
-    let healthy: Vec<Vec<u8>> = (0..4)
-        .map(|gpu| std::fs::read(machine.path(&format!("nvml/gpu{gpu}"))).unwrap())
-        .collect();
+    let healthy = fs::read(machine.path("nvml/gpu0")).unwrap();
     let server = machine.serve("--sample.timeout=1s --nvml.hang-after=1s");
     server.until(["available"; 4]);
-    let (mut usage, mut verdicts) = (Vec::new(), std::collections::BTreeMap::new());
-    for round in 0..scrapes.div_ceil(PHASES.iter().map(|(_, scrapes)| scrapes).sum()) {
+    let mut verdicts = BTreeMap::new();
+    let mut both_processes = Vec::new();
+    let mut service_memory_kib = Vec::new();
+    for round in 0..scrapes.div_ceil(SCRAPES_PER_ROUND) {
         let gpu = 1 + round % 3;
         for (fault, scrapes) in PHASES {
             machine.gpu(gpu, fault);
             for n in 0..scrapes {
                 // A value that changes every time shows that the sample is fresh.
-                std::fs::write(
-                    machine.path("nvml/gpu0"),
-                    [&healthy[0][..], format!("power={n}000\n").as_bytes()].concat(),
+                fs::write(
+                    machine.path("draft"),
+                    [&healthy[..], format!("power={n}000\n").as_bytes()].concat(),
                 )
                 .unwrap();
+                fs::rename(machine.path("draft"), machine.path("nvml/gpu0")).unwrap();
                 let scrape = server.scrape();
+                let place = format!("round {round}, scrape {n}, {fault}");
                 assert_eq!(
                     scrape.of(0, "gpu_power_watts"),
                     Some(n as f64),
-                    "round {round}, {fault}\n{}",
+                    "{place}\n{}",
                     server.log()
                 );
                 assert!(
                     fault.ends_with('=') || scrape.verdict(gpu) != "available",
-                    "round {round}, scrape {n}, {fault}"
+                    "{place}"
                 );
                 *verdicts.entry(scrape.verdict(gpu)).or_insert(0) += 1;
             }
         }
         server.until(["available"; 4]);
-        eventually("one worker", || server.workers().len() == 1);
-        let sum = |measure: fn(u32) -> u64| measure(server.pid()) + measure(server.workers()[0]);
-        usage.push([
-            sum(|pid| status(pid, "RssAnon").unwrap()),
-            sum(|pid| open_files(pid).len() as u64),
-            sum(|pid| status(pid, "Threads").unwrap()),
-        ]);
+        // A card that has crashed repeatedly stays in a worker of its own for some scrapes.
+        eventually("one worker", || {
+            server.scrape().status() == "ok" && server.workers().len() == 1
+        });
+        both_processes.push(Usage::of(&[server.pid(), server.workers()[0]]));
+        service_memory_kib.push(Usage::of(&[server.pid()]).memory_kib);
     }
-    let (first, last) = (usage[0], usage[usage.len() - 1]);
-    let quarters = [0, 1, 2, 3, 4].map(|quarter| usage[quarter * (usage.len() - 1) / 4]);
+    let quarters =
+        [0, 1, 2, 3, 4].map(|quarter| both_processes[quarter * (both_processes.len() - 1) / 4]);
     println!(
-        "verdicts of the failing card {verdicts:?}; KiB, descriptors and threads by quarter {quarters:?}"
-    );
-    // A crowded machine may grow the pool of reader threads from 1 to 12, and their stacks with it.
-    assert!(
-        last[0] < quarters[2][0] + 1024 && last[1] <= first[1] + 2 && last[2] <= first[2] + 11,
-        "{usage:?}"
+        "verdicts of the failing card: {verdicts:?}\nboth processes, by quarter: {quarters:#?}"
     );
     assert!(verdicts.contains_key("faulty lost") && verdicts.contains_key("unknown unreadable"));
+
+    let leak = leak_bytes_per_scrape(&service_memory_kib, SCRAPES_PER_ROUND);
+    assert!(
+        leak <= MAX_LEAK_BYTES_PER_SCRAPE,
+        "{leak} bytes a scrape: {service_memory_kib:?}"
+    );
+    let [first, _, middle, _, last] = quarters;
+    assert!(last.memory_kib < middle.memory_kib + 1024, "{quarters:?}");
+    assert!(last.descriptors <= first.descriptors + 2, "{quarters:?}");
+    // A crowded machine may grow the pool of reader threads from 1 to 12.
+    assert!(last.threads <= first.threads + 11, "{quarters:?}");
 }
