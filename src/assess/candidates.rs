@@ -155,7 +155,10 @@ const MAY_BE_LISTED: [fn(&Candidate) -> bool; 4] = [
     |card| {
         card.known.was_identified
             || card.binding == Some(Binding::Unresponsive)
-            || matches!(card.device_file, Some(DeviceFile::Opens | DeviceFile::Dead))
+            || matches!(
+                card.device_file,
+                Some(DeviceFile::Opens | DeviceFile::Dead | DeviceFile::Late)
+            )
     },
 ];
 

@@ -43,7 +43,8 @@ impl History {
         // A device file that has begun to open belongs to a card that came after NVML's start.
         sample.driver.device_files.iter().any(|(address, file)| {
             let before = self.device_files.get(address);
-            *file == DeviceFile::Opens && before.is_some_and(|before| before != file)
+            *file == DeviceFile::Opens
+                && matches!(before, Some(DeviceFile::Dead | DeviceFile::NotGiven))
         })
     }
 }

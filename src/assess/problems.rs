@@ -1,16 +1,11 @@
 //! What makes a health check fail. What could not be seen counts as a problem too.
 
-use crate::model::{Gpu, NvmlStatus, Problem, Reason, Snapshot, Source, State};
+use crate::model::{Gpu, NvmlStatus, Problem, Reason, Snapshot, Source, State, Verdict};
 
 pub fn problems(snapshot: &Snapshot) -> Vec<Problem> {
     let mut problems = Vec::new();
     for gpu in &snapshot.gpus {
-        if is_faulty_or_unseen(gpu) {
-            problems.push(Problem::Gpu {
-                label: gpu.label(),
-                verdict: gpu.verdict.clone(),
-            });
-        }
+        problems.extend(problems_of_gpu(gpu));
     }
     if problems.is_empty() {
         problems.extend(unexplained_driver_failure(snapshot));
@@ -27,17 +22,34 @@ pub fn problems(snapshot: &Snapshot) -> Vec<Problem> {
     problems
 }
 
+/// The slices share their card's problem, so they are named only if the card has none.
+fn problems_of_gpu(gpu: &Gpu) -> Vec<Problem> {
+    if is_faulty_or_unseen(&gpu.verdict) {
+        return vec![Problem::Gpu {
+            label: gpu.label(),
+            verdict: gpu.verdict.clone(),
+        }];
+    }
+    let slices = gpu
+        .slices
+        .iter()
+        .filter(|slice| is_faulty_or_unseen(&slice.verdict));
+    slices
+        .map(|slice| Problem::Gpu {
+            label: format!("{} of {}", slice.readings.uuid, gpu.label()),
+            verdict: slice.verdict.clone(),
+        })
+        .collect()
+}
+
 /// This goes by the reasons and not by the state, because `busy` and `disabled` outrank `unknown`.
 /// An allocation or a claim can be seen without the driver, and must not hide its failure.
-fn is_faulty_or_unseen(gpu: &Gpu) -> bool {
-    gpu.verdict
-        .reasons
-        .iter()
-        .any(|reason| match reason.state() {
-            State::Faulty => true,
-            State::Unknown => *reason != Reason::Unsupported,
-            State::Disabled | State::Busy | State::Available => false,
-        })
+fn is_faulty_or_unseen(verdict: &Verdict) -> bool {
+    verdict.reasons.iter().any(|reason| match reason.state() {
+        State::Faulty => true,
+        State::Unknown => *reason != Reason::Unsupported,
+        State::Disabled | State::Busy | State::Available => false,
+    })
 }
 
 /// A driver that fails normally shows in the verdicts of the cards on the bus. If the bus shows no

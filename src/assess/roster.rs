@@ -171,6 +171,7 @@ fn presence(sample: &Sample, card: &Candidate, unmatched_may_work: bool) -> Opti
         _ if sample.driver.status != NvmlStatus::Ok => Some(Presence::NotAsked),
         None if card.known.was_identified && unmatched_may_work => Some(Presence::Unreadable),
         _ if card.known.was_identified => Some(Presence::Lost),
+        None if card.device_file == Some(DeviceFile::Late) => Some(Presence::Unreadable),
         _ => None,
     }
 }

@@ -20,5 +20,5 @@ pub use {
     holder::{Holder, pid_namespace},
     read::read,
     record::Record,
-    take::{Claim, Folder},
+    take::{Claim, Folder, Turn},
 };

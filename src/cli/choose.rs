@@ -6,8 +6,8 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{args::Need, output::note, runtime::with_sampler, waiting};
 use crate::{
-    claims::{Claim, Folder, Holder},
-    model::{GpuUuid, Sample, Snapshot, Verdict},
+    claims::{Claim, Folder, Holder, Turn},
+    model::{Answer, GpuUuid, NvmlIndex, NvmlStatus, Sample, Snapshot, Verdict},
     render::pick::{reasons, shortage},
     sampler::{Sampler, Settings},
     select::{self, Selection, Wanted},
@@ -84,24 +84,33 @@ struct Chooser<'a> {
 }
 
 impl Chooser<'_> {
-    /// Waiting for one card, or for the turn to claim, ages the readings of the others. A choice
-    /// that was made from old readings therefore counts only once a new sample has confirmed it.
+    /// Waiting for a card, or for the turn to claim, ages the readings and the allocations. A choice
+    /// that was made from an old sample therefore counts only once a new sample has confirmed it.
     async fn try_once<T>(
         &self,
         describe: impl Fn(&Snapshot, &Selection) -> T,
     ) -> anyhow::Result<Attempt<T>> {
-        let mut unconfirmed: Option<Vec<GpuUuid>> = None;
+        let mut unconfirmed: Option<Unconfirmed> = None;
         loop {
-            let mut snapshot = self.read(unconfirmed.as_deref()).await;
+            let mut snapshot = match &unconfirmed {
+                Some(choice) => {
+                    waiting::snapshot_or_enough(self.sampler, |partial| {
+                        choice.has_been_read_in(partial)
+                    })
+                    .await
+                }
+                None => {
+                    waiting::snapshot_or_enough(self.sampler, |partial| self.can_decide(partial))
+                        .await
+                }
+            };
             let read_at = Instant::now();
 
-            let mut turn = None;
-            if let Some(folder) = self.folder {
-                folder.holder().ensure_alive()?;
+            let turn = self.take_turn().await?;
+            if let Some(turn) = &turn {
                 // Others may have claimed cards while the driver was being read.
-                let claims = turn.insert(folder.take_turn().await?).claims()?;
                 let sample = Sample {
-                    claims: Ok(claims),
+                    claims: Ok(turn.claims()?),
                     ..Sample::clone(&snapshot.sample)
                 };
                 snapshot = self
@@ -122,11 +131,11 @@ impl Chooser<'_> {
                 .filter_map(|gpu| gpu.identity.uuid.clone())
                 .collect();
             let is_fresh = snapshot.sample.started.elapsed() <= MAX_READING_AGE;
-            // However slow the chosen cards are, no reading of them can be newer than this.
-            let is_confirmed =
-                unconfirmed.as_ref() == Some(&uuids) && read_at.elapsed() <= MAX_READING_AGE;
+            // If the chosen cards are slow, no sample of them can be newer than the second one.
+            let is_same_choice = unconfirmed.is_some_and(|choice| choice.uuids == uuids);
+            let is_confirmed = is_same_choice && read_at.elapsed() <= MAX_READING_AGE;
             if !is_fresh && !is_confirmed {
-                unconfirmed = Some(uuids);
+                unconfirmed = Some(Unconfirmed::new(uuids, &snapshot));
                 continue;
             }
             let claim = match turn {
@@ -138,19 +147,26 @@ impl Chooser<'_> {
         }
     }
 
-    /// Waits only for the cards that are to be confirmed, if there are any. Otherwise a slow card
-    /// has the timeout in which to be the better choice, and longer only if it is needed.
-    async fn read(&self, unconfirmed: Option<&[GpuUuid]>) -> Arc<Snapshot> {
-        let timeout = self.sampler.settings().timeout;
-        let is_enough = |partial: &Snapshot| match unconfirmed {
-            Some(uuids) => uuids.iter().all(|uuid| has_evidence(partial, uuid)),
-            None => {
-                let acceptable = partial.gpus.iter().filter(|gpu| self.wanted.accepts(gpu));
-                acceptable.count() >= self.wanted.gpus
-                    && partial.sample.started.elapsed() >= timeout
-            }
+    /// Returns `None` if nothing is to be claimed.
+    async fn take_turn(&self) -> anyhow::Result<Option<Turn<'_>>> {
+        let Some(folder) = self.folder else {
+            return Ok(None);
         };
-        waiting::snapshot_or_enough(self.sampler, is_enough).await
+        folder.holder().ensure_alive()?;
+        Ok(Some(folder.take_turn().await?))
+    }
+
+    /// A slow card has the timeout in which to be the better choice. After that it is waited for only
+    /// if it decides whether there are enough.
+    fn can_decide(&self, partial: &Snapshot) -> bool {
+        let timeout = self.sampler.settings().timeout;
+        if partial.nvml_status != NvmlStatus::Ok || partial.sample.started.elapsed() < timeout {
+            return false;
+        }
+        let gpus = || partial.gpus.iter();
+        let acceptable = gpus().filter(|gpu| self.wanted.accepts(gpu)).count();
+        let undecided = gpus().filter(|gpu| gpu.is_awaited).count() + partial.unidentified_gpus;
+        acceptable >= self.wanted.gpus || acceptable + undecided < self.wanted.gpus
     }
 
     /// Returns what must change about the cards for a wait to be worth explaining again.
@@ -161,7 +177,31 @@ impl Chooser<'_> {
     }
 }
 
-fn has_evidence(snapshot: &Snapshot, uuid: &GpuUuid) -> bool {
-    let mut gpus = snapshot.gpus.iter();
-    gpus.any(|gpu| gpu.identity.uuid.as_ref() == Some(uuid) && gpu.evidence.is_some())
+/// A choice that a new sample is to confirm.
+struct Unconfirmed {
+    uuids: Vec<GpuUuid>,
+    /// The cards that were withheld or lost, on which CUDA's numbers for the others depend.
+    refused: Vec<NvmlIndex>,
+}
+
+impl Unconfirmed {
+    fn new(uuids: Vec<GpuUuid>, snapshot: &Snapshot) -> Self {
+        let slots = snapshot.sample.driver.indexed_slots();
+        let refused = slots.filter(|(_, slot)| matches!(slot.answer, Answer::Refused(_)));
+        Self {
+            uuids,
+            refused: refused.map(|(index, _)| index).collect(),
+        }
+    }
+
+    fn has_been_read_in(&self, partial: &Snapshot) -> bool {
+        let has_evidence = |uuid: &GpuUuid| {
+            let mut gpus = partial.gpus.iter();
+            gpus.any(|gpu| gpu.identity.uuid.as_ref() == Some(uuid) && gpu.evidence.is_some())
+        };
+        let mut slots = partial.sample.driver.indexed_slots();
+        let awaits_refusal =
+            slots.any(|(index, slot)| slot.is_awaited && self.refused.contains(&index));
+        self.uuids.iter().all(has_evidence) && !awaits_refusal
+    }
 }

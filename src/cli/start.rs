@@ -66,16 +66,15 @@ unsafe fn run_command(command: Command) -> anyhow::Result<ExitCode> {
             &flags,
             subcommand_settings(&flags.common, Purpose::Verdicts)?,
         ),
-        Command::Pick(flags) => pick::pick(
-            &flags,
-            subcommand_settings(&flags.common, Purpose::Verdicts)?,
-        ),
+        Command::Pick(flags) => {
+            pick::pick(&flags, subcommand_settings(&flags.common, Purpose::Choice)?)
+        }
         Command::Run(flags) => {
             // The set-up changes hwloc's variables, which the job must get as they were.
             let environment = env::vars_os().collect();
             run::run(
                 &flags,
-                subcommand_settings(&flags.common, Purpose::Verdicts)?,
+                subcommand_settings(&flags.common, Purpose::Choice)?,
                 environment,
             )
         }

@@ -10,9 +10,6 @@ use crate::{
 
 /// A sample that ends with its timeout is not yet a long wait.
 const NOTICE_DELAY: Duration = Duration::from_millis(250);
-/// A card that has not given its identity may turn out to be withheld, which changes what the
-/// indices in a mask mean. NVML says so at its first call, well within this time.
-const IDENTITY_TIME: Duration = Duration::from_millis(250);
 
 /// Takes a new sample, without waiting for the cards that the masks hide.
 pub async fn snapshot(sampler: &Sampler) -> Arc<Snapshot> {
@@ -24,10 +21,10 @@ pub async fn snapshot_or_enough(
     sampler: &Sampler,
     is_enough: impl Fn(&Snapshot) -> bool,
 ) -> Arc<Snapshot> {
-    let long_wait = sampler.settings().timeout + NOTICE_DELAY;
+    let timeout = sampler.settings().timeout;
     let mut announced = Vec::new();
     let look = |partial: &Snapshot| {
-        if partial.sample.started.elapsed() >= long_wait {
+        if partial.sample.started.elapsed() >= timeout + NOTICE_DELAY {
             let mut awaited = awaited(partial);
             awaited.retain(|what| !announced.contains(what));
             if !awaited.is_empty() {
@@ -35,15 +32,17 @@ pub async fn snapshot_or_enough(
                 announced.extend(awaited);
             }
         }
-        has_every_visible_card(partial) || is_enough(partial)
+        has_every_visible_card(partial, timeout) || is_enough(partial)
     };
     sampler.new_snapshot(look).await
 }
 
-fn has_every_visible_card(partial: &Snapshot) -> bool {
+fn has_every_visible_card(partial: &Snapshot, timeout: Duration) -> bool {
+    // A card that has not given its identity may turn out to be withheld, which changes what the
+    // indices in a mask mean.
     let mut slots = partial.sample.driver.slots.iter();
     let indices_are_settled = slots.all(|slot| slot.identity.is_some() || !slot.is_awaited)
-        || partial.sample.started.elapsed() >= IDENTITY_TIME;
+        || partial.sample.started.elapsed() >= timeout;
     partial.nvml_status == NvmlStatus::Ok
         && partial.sample.bus.is_ok()
         && partial.unidentified_gpus == 0

@@ -108,6 +108,8 @@ pub enum DeviceFile {
     Dead,
     /// It is missing, or we may not open it.
     NotGiven,
+    /// Opening it has not returned.
+    Late,
 }
 
 /// The Xids of one card, by code.

@@ -100,7 +100,7 @@ impl fmt::Display for Verdict {
 /// Something that makes a health check fail.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Problem {
-    /// A GPU is faulty, or its health could not be read.
+    /// A GPU or a slice is faulty, or its health could not be read.
     Gpu {
         label: String,
         verdict: Verdict,

@@ -40,6 +40,12 @@ const NO_LIMIT: Duration = Duration::from_secs(366 * 24 * 3600);
 /// A source that has to wait for another gets at least this long.
 const LEAST_READING_TIME: Duration = Duration::from_millis(50);
 
+/// While a sample waits, evidence is read again at this age. It is past the default timeout, so
+/// that only a sample which has been extended pays for that.
+const USUAL_REFRESH_AFTER: Duration = Duration::from_secs(3);
+/// A job is about to start on the evidence, so it has to be fresher.
+const CHOICE_REFRESH_AFTER: Duration = Duration::from_millis(250);
+
 /// What the reader and the requests share.
 pub struct Shared {
     pub settings: Settings,
@@ -130,7 +136,7 @@ impl Shared {
         if let Some(nvml) = &self.nvml {
             let limit = match self.settings.purpose {
                 Purpose::Service => self.settings.time_for_readers(draft.limit()),
-                Purpose::FullReport | Purpose::Verdicts => NO_LIMIT,
+                Purpose::FullReport | Purpose::Verdicts | Purpose::Choice => NO_LIMIT,
             };
             draft.begin_driver();
             nvml.read_cards(limit.saturating_sub(draft.started().elapsed()))
@@ -164,19 +170,28 @@ fn supervisor(
         // They matter only to whose memory it is.
         read_graphics_processes: settings.users || !in_host_pid_namespace,
         read_uids: settings.users,
+        watch_xids: settings.purpose == Purpose::Service
+            && settings.session != SessionMode::PerScrape,
     };
     let mut further_steps = Vec::new();
-    if settings.purpose == Purpose::Service && settings.session != SessionMode::PerScrape {
+    if options.watch_xids {
         further_steps.push(Step::WatchXids);
     }
-    if settings.purpose != Purpose::Verdicts {
+    if matches!(settings.purpose, Purpose::Service | Purpose::FullReport) {
         further_steps.extend(Detail::VARIANTS.iter().copied().map(Step::Detail));
     }
     let call_patience = match settings.purpose {
         Purpose::Service | Purpose::Verdicts => settings.timeout,
+        // It gets this far only if the silent card is needed, which is worth a longer wait.
+        Purpose::Choice => settings.timeout * 2,
         Purpose::FullReport => settings.hang_after,
     };
+    let refresh_after = match settings.purpose {
+        Purpose::Choice => CHOICE_REFRESH_AFTER,
+        _ => USUAL_REFRESH_AFTER,
+    };
     let config = Config {
+        refresh_after,
         hang_after: settings.hang_after,
         call_patience,
         further_steps,

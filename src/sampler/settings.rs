@@ -28,6 +28,8 @@ pub enum Purpose {
     FullReport,
     /// A subcommand needs only verdicts, and passes over a card that is silent for the timeout.
     Verdicts,
+    /// The same, but the subcommand acts on the verdicts, and ends the wait when it has enough.
+    Choice,
 }
 
 pub struct Settings {

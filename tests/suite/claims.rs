@@ -5,7 +5,7 @@ use std::{
     fs,
     io::{BufRead, BufReader},
     os::unix::{
-        fs::{PermissionsExt, symlink},
+        fs::{MetadataExt, PermissionsExt, symlink},
         process::CommandExt,
     },
     process::{Command, Stdio},
@@ -87,12 +87,11 @@ fn fifty_racing_runs_get_all_their_cards_or_none() {
 #[ignore = "needs root"]
 fn fifty_racing_users_never_share_a_card() {
     let machine = Machine::new(8);
-    // The build folder may be closed to other users. `cp` writes, since a file that we held open could not be executed.
-    Output::of(Command::new("cp").arg(BINARY).arg(machine.path("binary"))).success();
+    let binary = machine.binary_for_all();
     fs::set_permissions(&machine.dir, fs::Permissions::from_mode(0o1777)).unwrap();
     for gpus_each in [1, 3] {
         race(&machine, gpus_each, |n| {
-            let mut command = machine.program(machine.path("binary"));
+            let mut command = machine.program(&binary);
             command.uid(61_000 + n).gid(61_000 + n).current_dir("/");
             command
         });
@@ -223,4 +222,87 @@ fn traps_in_the_shared_folder_are_harmless_and_a_link_in_its_place_is_refused() 
         "{output:?}"
     );
     assert_eq!(machine.metrics("").verdict(0), "unknown allocation_unknown");
+}
+
+fn own_pid_namespace() -> u64 {
+    fs::metadata("/proc/self/ns/pid").unwrap().ino()
+}
+
+/// The name is spelled out here as version 1 of the format has it, and not made by the product.
+#[test]
+fn a_record_of_version_1_holds_its_card() {
+    let machine = Machine::new(2);
+    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    let stat = procfs::process::Process::myself().unwrap().stat().unwrap();
+    let name = format!(
+        "claim.177f871e6963dcd9.{}.{}.{}.{}",
+        boot_id.trim(),
+        own_pid_namespace(),
+        stat.pid,
+        stat.starttime
+    );
+    fs::create_dir(machine.path("claims")).unwrap();
+    fs::write(machine.path("claims").join(name), "").unwrap();
+    assert_eq!(machine.metrics("").verdicts(), [CLAIMED, OK]);
+}
+
+#[test]
+fn a_record_from_another_pid_namespace_is_never_deleted() {
+    let machine = Machine::new(1);
+    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    let record = |boot_id: &str| {
+        let name = format!(
+            "claim.177f871e6963dcd9.{boot_id}.{}.7.1",
+            own_pid_namespace() + 1
+        );
+        machine.path("claims").join(name)
+    };
+    let (foreign, of_old_boot) = (record(boot_id.trim()), record("0-0"));
+    fs::create_dir(machine.path("claims")).unwrap();
+    fs::write(&foreign, "").unwrap();
+    fs::write(&of_old_boot, "").unwrap();
+    machine.run("run true").success();
+    assert_eq!((foreign.exists(), of_old_boot.exists()), (true, false));
+}
+
+#[test]
+fn the_folders_are_open_to_all_whatever_the_first_users_umask() {
+    let machine = Machine::new(1);
+    let folder = machine.path("run/lock/claims");
+    let script = format!(
+        "umask 077; {BINARY} run --claims.dir={} -- sh -c umask",
+        folder.display()
+    );
+    let output = Output::of(machine.program("sh").args(["-c", &script]));
+    assert_eq!(output.success(), "0077\n", "the job keeps the user's umask");
+    let modes = folder
+        .ancestors()
+        .take(3)
+        .map(|path| fs::metadata(path).unwrap().mode() & 0o7777);
+    assert_eq!(modes.collect::<Vec<_>>(), [0o1777, 0o755, 0o755]);
+}
+
+#[test]
+fn a_holder_that_ends_during_the_wait_is_an_error() {
+    for card_becomes_free in [true, false] {
+        let machine = Machine::new(1);
+        machine.gpu(0, "compute=5,100");
+        let holder = Running::start(Command::new("sleep").arg("60"));
+        let mut command = machine.command(&format!("pick --wait=1m --claim-for={}", holder.0.id()));
+        let mut pick = Running::start(command.stdout(Stdio::piped()).stderr(Stdio::piped()));
+        let mut notes = BufReader::new(pick.0.stderr.take().unwrap())
+            .lines()
+            .map(Result::unwrap);
+        assert!(notes.next().unwrap().contains("waiting"));
+        drop(holder);
+        if card_becomes_free {
+            machine.gpu(0, "compute=");
+        }
+        assert!(notes.last().unwrap().contains("has ended"));
+        assert_eq!(
+            (pick.0.wait().unwrap().code(), cards(&mut pick)),
+            (Some(2), vec![])
+        );
+        assert_eq!(fs::read_dir(machine.path("claims")).unwrap().count(), 0);
+    }
 }

@@ -37,6 +37,7 @@ pub struct Options {
     pub root: OsString,
     pub read_graphics_processes: bool,
     pub read_uids: bool,
+    pub watch_xids: bool,
 }
 
 /// What never changes about a card while one driver is installed. Each worker is given the facts
@@ -78,21 +79,19 @@ pub struct TaskId {
 pub struct ReadRequest {
     pub task: TaskId,
     pub steps: Vec<Step>,
-    /// The worker is to report the card's identity first, even if it has done so before.
-    pub identify: bool,
+    /// If this is given, the worker is to report the card's identity first, even if it has done so
+    /// before. It holds what earlier workers have learned of the cards that this one may be.
+    pub identify: Option<Vec<Facts>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
-    Start {
-        options: Options,
-        facts: Vec<Facts>,
-    },
+    Start(Options),
     Read(ReadRequest),
     /// Ends a task once its present call has returned. An identity or a list of NVLinks that it is
     /// learning is finished first, because later reads need them.
     Cancel(TaskId),
-    TryDeviceFiles(Vec<PciAddress>),
+    TryDeviceFile(PciAddress),
     Ping,
 }
 
@@ -108,7 +107,7 @@ pub enum Report {
     /// This worker's NVML no longer matches the machine.
     Outdated(Failure),
     Task(TaskId, Progress),
-    DeviceFiles(Vec<(PciAddress, DeviceFile)>),
+    DeviceFile(PciAddress, DeviceFile),
     Xid(GpuUuid, u64),
     Pong,
     Panicked(String),

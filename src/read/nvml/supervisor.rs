@@ -149,10 +149,10 @@ impl Shell {
     fn carry_out(&mut self, action: Action) {
         // A send fails if the receiver has gone. The session hears of that by another event.
         match action {
-            Action::Spawn(id, facts) => {
+            Action::Spawn(id) => {
                 let (sender, requests) = mpsc::unbounded_channel();
-                let options = self.options.clone();
-                let _ = sender.send(Request::Start { options, facts });
+
+                let _ = sender.send(Request::Start(self.options.clone()));
                 self.workers.insert(id, sender);
                 tokio::spawn(child::run(id, requests, self.events.clone()));
             }

@@ -148,6 +148,13 @@ impl Machine {
         self.path("libnvidia-ml.so.1")
     }
 
+    /// Returns a copy of the binary that other users can run, which the build folder may not allow.
+    pub fn binary_for_all(&self) -> PathBuf {
+        // A file that this process had open for writing could not be executed, so `cp` writes it.
+        Output::of(Command::new("cp").arg(BINARY).arg(self.path("binary"))).success();
+        self.path("binary")
+    }
+
     /// Puts a new file in the library's place, as an upgrade does.
     pub fn replace_library(&self, hidden_symbols: &[&str]) {
         compile_standin(&self.library(), hidden_symbols);

@@ -57,6 +57,8 @@ pub struct Task {
     pub steps: VecDeque<Step>,
     /// It was made for the present sample. The results of any other task are too old to serve.
     pub is_current: bool,
+    /// It reads evidence again that the sample already has, so the sample does not wait for it.
+    pub is_refresh: bool,
     pub last_heard: Duration,
     /// The longest call that has returned in the present step.
     pub longest_call: Duration,
@@ -86,6 +88,8 @@ pub struct Card {
     pub xid_watcher: Option<WorkerId>,
     /// The answer in the present sample.
     pub answer: Option<Answer>,
+    /// When the evidence in `answer` arrived.
+    pub answered_at: Duration,
     /// The details of the present sample.
     pub details: Details,
     pub tasks: Vec<Task>,
@@ -126,6 +130,7 @@ impl Card {
         self.details = Details::default();
         for task in &mut self.tasks {
             task.is_current = false;
+            task.is_refresh = false;
         }
     }
 
@@ -142,15 +147,19 @@ impl Card {
         worker: Option<WorkerId>,
         now: Duration,
     ) -> Vec<Step> {
-        let is_being_read = |task: &Task| task.is_current && task.state == TaskState::Running;
+        let is_being_read =
+            |task: &Task| task.is_current && !task.is_refresh && task.state == TaskState::Running;
         if self.tasks.iter().any(is_being_read) {
             return Vec::new();
         }
+        let needs_evidence = self.answer.is_none() && self.may_ask_for(Step::Evidence, now);
+        let has_evidence = matches!(self.answer, Some(Answer::Read(_))) && !self.is_hung();
+        if !needs_evidence && !has_evidence {
+            return Vec::new();
+        }
         let mut steps = Vec::new();
-        match self.answer {
-            None if self.may_ask_for(Step::Evidence, now) => steps.push(Step::Evidence),
-            Some(Answer::Read(_)) if !self.is_hung() => {}
-            _ => return steps,
+        if needs_evidence {
+            steps.push(Step::Evidence);
         }
         for step in further_steps {
             let is_done = match step {
@@ -171,7 +180,7 @@ impl Card {
         steps
     }
 
-    fn may_ask_for(&self, step: Step, now: Duration) -> bool {
+    pub fn may_ask_for(&self, step: Step, now: Duration) -> bool {
         if self.tasks.iter().any(|task| task.covers(step)) {
             return false;
         }

@@ -10,8 +10,8 @@ use super::{
     worker::{Role, STUCK_AFTER, Stage},
 };
 use crate::{
-    model::{NvmlIndex, NvmlStatus},
-    read::nvml::protocol::{Failure, ReadRequest, Request, Step, TaskId},
+    model::{Answer, NvmlIndex, NvmlStatus},
+    read::nvml::protocol::{Facts, Failure, ReadRequest, Request, Step, TaskId},
 };
 
 /// The shared worker is renewed at most this often. It must be under a third of the 15 s in which
@@ -42,7 +42,7 @@ impl Session {
         for id in self.worker_ids() {
             let has_hung_call = self.tasks_of(id).any(|task| task.state == TaskState::Hung);
             let is_unneeded = match self.workers[&id].role {
-                Role::Shared => self.is_releasing() && has_hung_call,
+                Role::Shared => self.is_releasing() && (has_hung_call || self.is_old(id)),
                 Role::Successor => self.is_releasing(),
                 Role::Isolating(index) => has_hung_call || self.may_leave_isolation(index),
                 Role::Retired => false,
@@ -51,6 +51,13 @@ impl Session {
                 self.set_role(id, Role::Retired);
             }
         }
+    }
+
+    /// A worker whose release waits for a call is used again by the next sample. That must not go on
+    /// for long, because only a new worker finds a card that has come back.
+    fn is_old(&self, id: WorkerId) -> bool {
+        let worker = &self.workers[&id];
+        worker.stage == Stage::Ready && self.now() >= worker.stage_began_at + RENEWAL_INTERVAL
     }
 
     fn may_leave_isolation(&self, index: NvmlIndex) -> bool {
@@ -160,14 +167,19 @@ impl Session {
         !has_just_failed && self.start_backoff.allows_retry(self.now())
     }
 
-    /// Workers that cannot be killed must not multiply. One that a hung card has stranded is no such
-    /// danger, because that card is not asked again while the worker is there.
+    /// Workers that cannot be killed must not multiply. Those that a single card may have stranded
+    /// are allowed to be more, because the card is not asked again once it is known to hang.
     pub(super) fn has_too_many_stopping_workers(&self) -> bool {
-        self.stopping.len() >= MAX_STOPPING_WORKERS
-            && self
-                .stopping
-                .values()
-                .any(|worker| worker.hung_cards.is_empty())
+        let are_all_held_by_cards = self
+            .stopping
+            .values()
+            .all(|worker| worker.may_be_held_by_card);
+        let limit = if are_all_held_by_cards {
+            MAX_WORKERS
+        } else {
+            MAX_STOPPING_WORKERS
+        };
+        self.stopping.len() >= limit
     }
 
     pub(super) fn stopping_workers_are_stuck(&self) -> bool {
@@ -211,21 +223,25 @@ impl Session {
         )
     }
 
-    /// Whether a hung card is still inside a worker that has been stopped.
+    /// Whether a hung card is what keeps a stopped worker from exiting. If that worker has several
+    /// hung cards, each gets one retry, which shows whether it is the one.
     pub(super) fn holds_stopping_worker(&self, index: NvmlIndex) -> bool {
         let mut stopping = self.stopping.values();
-        self.card(index).is_hung() && stopping.any(|worker| worker.hung_cards.contains(&index))
+        self.card(index).is_hung() && stopping.any(|worker| worker.hung_cards == [index])
     }
 
     fn ask_card(&mut self, index: NvmlIndex) {
         let is_sampling = self.sample().is_some();
         let is_hung = self.card(index).is_hung();
-        // The worker for a retry may become ready only after its sample has ended.
+        // On a slow driver, the retry of a hung card goes on after its sample has ended.
         if !is_sampling && !is_hung {
             return;
         }
         let steps = self.steps_to_ask(index);
-        if steps.is_empty() || self.holds_stopping_worker(index) {
+        if steps.is_empty() {
+            return self.refresh_old_evidence(index);
+        }
+        if self.holds_stopping_worker(index) {
             return;
         }
         match self.worker_for(index) {
@@ -236,7 +252,7 @@ impl Session {
             None => {
                 // If it is the driver that hangs, a start for each card would only add to that.
                 let is_worth_a_start = !is_hung || self.has_usable_worker();
-                if is_sampling
+                if !self.is_releasing()
                     && self.card(index).needs_isolation()
                     && is_worth_a_start
                     && self.may_spawn()
@@ -244,6 +260,23 @@ impl Session {
                     self.spawn(Role::Isolating(index));
                 }
             }
+        }
+    }
+
+    /// A sample can last long because of one slow card, and must not serve the others as they were
+    /// when it began.
+    fn refresh_old_evidence(&mut self, index: NvmlIndex) {
+        let card = self.card(index);
+        let has_evidence = matches!(card.answer, Some(Answer::Read(_))) && !card.is_hung();
+        if has_evidence
+            && card.may_ask_for(Step::Evidence, self.now())
+            && self
+                .clock
+                .has_reached(card.answered_at + self.config.refresh_after)
+            && let Some(worker) = self.worker_for(index)
+            && self.workers[&worker].stage == Stage::Ready
+        {
+            self.send_task(index, worker, vec![Step::Evidence]);
         }
     }
 
@@ -272,10 +305,15 @@ impl Session {
             state,
             steps: steps.iter().copied().collect(),
             is_current,
+            is_refresh: card.answer.is_some() && steps == [Step::Evidence],
             last_heard: now,
             longest_call: Duration::ZERO,
         });
-        let identify = card.identified_by != Some(id);
+        let identify = if card.identified_by == Some(id) {
+            None
+        } else {
+            Some(self.facts_for(index))
+        };
         self.actions.push(Action::Send(
             id,
             Request::Read(ReadRequest {
@@ -284,6 +322,18 @@ impl Session {
                 identify,
             }),
         ));
+    }
+
+    /// Returns the facts of the card that had this index before, or all if that is not known.
+    fn facts_for(&self, index: NvmlIndex) -> Vec<Facts> {
+        let Some(identity) = &self.card(index).identity else {
+            return self.facts.clone();
+        };
+        let of_card = self
+            .facts
+            .iter()
+            .filter(|facts| facts.identity.is_same_card(identity));
+        of_card.cloned().collect()
     }
 
     /// A worker is not stopped while a call is open, or a slow card could not be told from a hung

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     model::{GpuUuid, NvmlIndex, PciAddress},
-    read::nvml::protocol::{Facts, Report, Request, Step},
+    read::nvml::protocol::{Report, Request, Step},
 };
 
 #[derive(Clone, Debug)]
@@ -14,6 +14,8 @@ pub struct Config {
     /// A sample stops waiting for a call that has been open for this long, unless that call took
     /// about as long the last time.
     pub call_patience: Duration,
+    /// While a sample waits for something else, evidence that has become this old is read again.
+    pub refresh_after: Duration,
     /// What to read of each card after its evidence.
     pub further_steps: Vec<Step>,
 }
@@ -64,7 +66,7 @@ pub enum Event {
     Died(WorkerId, Death),
     /// The process of a stopped worker is gone.
     Reaped(WorkerId),
-    /// The time that [`Session::alarm`](super::Session::alarm) gave has come.
+    /// Only time has passed. This is due at the time that `Session::alarm` gives, and harmless before.
     Alarm,
 }
 
@@ -80,7 +82,7 @@ pub enum Death {
 
 #[derive(Debug)]
 pub enum Action {
-    Spawn(WorkerId, Vec<Facts>),
+    Spawn(WorkerId),
     Send(WorkerId, Request),
     /// [`Event::Reaped`] follows, unless the worker is stuck in the kernel.
     Stop(WorkerId),

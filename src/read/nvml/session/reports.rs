@@ -33,13 +33,13 @@ impl Session {
                 card_count,
             } => self.apply_start(id, versions, card_count),
             Report::StartFailed(failure) => self.fail_start(id, failure),
-            Report::Outdated(_) if is_retired => {}
+            // Another worker has taken over, and what it says of the machine counts.
+            Report::Outdated(_) | Report::Task(_, Progress::Identified(_)) if is_retired => {}
             Report::Outdated(failure) => self.replace_outdated_workers(failure),
-            Report::Task(_, Progress::Identified(_)) if is_retired => {}
             Report::Task(task, progress) => self.apply_progress(task, progress),
-            Report::DeviceFiles(files) => {
-                self.device_file_worker = None;
-                self.device_files.extend(files);
+            Report::DeviceFile(address, file) => {
+                self.device_file_attempts.remove(&address);
+                self.device_files.insert(address, file);
             }
             Report::Xid(uuid, code) => self.count_xid(id, uuid, code),
             Report::Panicked(message) => {
@@ -55,6 +55,7 @@ impl Session {
             return;
         };
         worker.stage = Stage::Ready;
+        worker.stage_began_at = now;
         match &mut self.phase {
             Phase::Sampling(sample) => sample.has_list = true,
             Phase::BetweenSamples(_) => worker.keep_until = now + LATE_START_GRACE,
@@ -109,7 +110,13 @@ impl Session {
         };
         let was_hung = card.is_hung();
         let mut task = card.tasks.remove(position);
-        note_returned_call(card, &mut task, now);
+        // Any message of a task shows that the call which it had open has returned.
+        if task.state == TaskState::Hung {
+            end_hang(card, &mut task);
+        } else {
+            record_call_time(card, &mut task, now);
+        }
+        task.last_heard = now;
 
         match progress {
             Progress::Alive => {}
@@ -119,6 +126,7 @@ impl Session {
                 finish_step(card, &mut task, Step::Evidence);
                 if task.is_current {
                     card.answer = Some(Answer::Read(evidence.into()));
+                    card.answered_at = now;
                 }
             }
             Progress::WatchingXids => {
@@ -203,7 +211,7 @@ impl Session {
         };
         let (role, stage) = (worker.role, worker.stage);
         if death == Death::Killed && self.excuse_kill() {
-            self.stop(id);
+            self.clear_away(id);
             let message = "the NVML worker was killed; a new one takes over";
             self.actions.push(Action::LogWarning(message.into()));
             return;
@@ -213,7 +221,7 @@ impl Session {
             return self.fail_start(id, failure);
         }
 
-        let tasks = self.stop(id);
+        let tasks = self.clear_away(id);
         let culprit = match (role, death) {
             (Role::Isolating(index), _) | (_, Death::CrashedOn(index)) => Some(index),
             _ => None,
@@ -224,6 +232,16 @@ impl Session {
             }
             _ => self.suspect(&tasks),
         }
+    }
+
+    /// Stops what is left of a worker that has died, and returns its unfinished tasks.
+    fn clear_away(&mut self, id: WorkerId) -> Vec<Task> {
+        let tasks = self.stop(id);
+        // A death can come at any point of a call, so even a call that has just begun may be stuck.
+        if let Some(worker) = self.stopping.get_mut(&id) {
+            worker.may_be_held_by_card |= !tasks.is_empty();
+        }
+        tasks
     }
 
     /// A kill from outside is no card's fault, unless it happens again within the same sample. The
@@ -259,20 +277,21 @@ impl Session {
     }
 }
 
-/// Any message of a task shows that the call which it had open has returned.
-fn note_returned_call(card: &mut Card, task: &mut Task, now: Duration) {
-    let step = task.present_step();
-    if task.state == TaskState::Hung {
-        task.state = TaskState::Running;
-        card.troubles.remove(&step);
-        card.forget_readings();
-        task.is_current = false;
-    } else {
-        task.longest_call = task.longest_call.max(now - task.last_heard);
-        let longest = card.longest_calls.entry(step).or_default();
-        *longest = task.longest_call.max(*longest);
+/// What the task has read is too old to serve. If the card has hung within this sample, it is not
+/// asked again before the next, or a sample might never end.
+fn end_hang(card: &mut Card, task: &mut Task) {
+    card.troubles.remove(&task.present_step());
+    if task.is_current {
+        card.answer = Some(Answer::Late);
     }
-    task.last_heard = now;
+    task.state = TaskState::Running;
+    task.is_current = false;
+}
+
+fn record_call_time(card: &mut Card, task: &mut Task, now: Duration) {
+    task.longest_call = task.longest_call.max(now - task.last_heard);
+    let longest = card.longest_calls.entry(task.present_step()).or_default();
+    *longest = task.longest_call.max(*longest);
 }
 
 fn finish_step(card: &mut Card, task: &mut Task, step: Step) {

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use itertools::Itertools;
+
 use super::{
     backoff::Backoff,
     card::{Card, Task, TaskState},
@@ -42,8 +44,8 @@ pub struct Session {
     pub(super) cards: Vec<Card>,
     pub(super) facts: Vec<Facts>,
     pub(super) device_files: BTreeMap<PciAddress, DeviceFile>,
-    /// The worker that is trying device files now.
-    pub(super) device_file_worker: Option<WorkerId>,
+    /// The device files that are being opened now.
+    pub(super) device_file_attempts: BTreeMap<PciAddress, DeviceFileAttempt>,
 
     last_serial: u64,
     /// The actions of the present step.
@@ -66,6 +68,12 @@ pub(super) struct OpenSample {
     pub start_has_failed: bool,
     pub was_outdated: bool,
     pub worker_was_killed: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct DeviceFileAttempt {
+    pub worker: WorkerId,
+    pub began: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -100,7 +108,7 @@ impl Session {
             cards: Vec::new(),
             facts: Vec::new(),
             device_files: BTreeMap::new(),
-            device_file_worker: None,
+            device_file_attempts: BTreeMap::new(),
             last_serial: 0,
             actions: Vec::new(),
         }
@@ -179,7 +187,7 @@ impl Session {
     pub(super) fn spawn(&mut self, role: Role) {
         let id = WorkerId(self.next_serial());
         self.workers.insert(id, Worker::new(role, self.now()));
-        self.actions.push(Action::Spawn(id, self.facts.clone()));
+        self.actions.push(Action::Spawn(id));
         if matches!(role, Role::Shared | Role::Successor) {
             self.needs_renewal = false;
         }
@@ -188,7 +196,14 @@ impl Session {
     /// Stops a worker now, and returns the tasks that it leaves unfinished.
     pub(super) fn stop(&mut self, id: WorkerId) -> Vec<Task> {
         self.workers.remove(&id);
-        self.device_file_worker.take_if(|worker| *worker == id);
+        let mut open_device_files = Vec::new();
+        for (address, attempt) in &self.device_file_attempts {
+            if attempt.worker == id {
+                open_device_files.push(*address);
+            }
+        }
+        self.device_file_attempts
+            .retain(|_, attempt| attempt.worker != id);
         let mut unfinished: Vec<Task> = Vec::new();
         for card in &mut self.cards {
             card.identified_by.take_if(|worker| *worker == id);
@@ -198,9 +213,12 @@ impl Session {
         let hung = unfinished
             .iter()
             .filter(|task| matches!(task.state, TaskState::Hung | TaskState::Retrying));
+        let is_overdue = |task: &Task| self.now() >= task.last_heard + self.clock.longest_sleep();
         let worker = StoppingWorker {
+            may_be_held_by_card: unfinished.iter().any(is_overdue) || !open_device_files.is_empty(),
+            open_device_files,
             stopped_at: self.now(),
-            hung_cards: hung.map(|task| task.id.card).collect(),
+            hung_cards: hung.map(|task| task.id.card).dedup().collect(),
         };
         self.stopping.insert(id, worker);
         self.actions.push(Action::Stop(id));

@@ -4,8 +4,8 @@ use std::{mem, time::Duration};
 
 use super::{
     events::{Action, Event, Plan},
-    state::{OpenSample, Phase, Session, Wait},
-    worker::{Role, STUCK_AFTER, USUAL_EXIT_TIME},
+    state::{DeviceFileAttempt, OpenSample, Phase, Session, Wait},
+    worker::{Role, STUCK_AFTER, StoppingWorker, USUAL_EXIT_TIME},
 };
 use crate::{
     model::{NvmlStatus, PciAddress},
@@ -14,6 +14,9 @@ use crate::{
 
 /// After a suspension this long, what a sample has read so far is too old to serve.
 const READINGS_EXPIRE_AFTER: Duration = Duration::from_secs(1);
+
+/// Opening its device file wakes a sleeping card, which takes about 1.5 s.
+const DEVICE_FILE_PATIENCE: Duration = Duration::from_secs(2);
 
 impl Session {
     /// `now` is the time since any fixed moment, and never goes back.
@@ -88,24 +91,34 @@ impl Session {
     fn try_device_files(&mut self, addresses: Vec<PciAddress>) {
         self.device_files
             .retain(|address, _| addresses.contains(address));
-        // Opening the file of a card that has stranded a worker could strand this one too.
-        let has_stranded_worker = self
-            .stopping
-            .values()
-            .any(|worker| !worker.hung_cards.is_empty());
-        if addresses.is_empty() || has_stranded_worker || self.device_file_worker.is_some() {
-            return self.reply();
-        }
         let (Some(sample), Some(worker)) = (self.sample(), self.ready_worker_with(Role::Shared))
         else {
             return self.reply();
         };
-        let patience = self.config.call_patience.min(self.config.hang_after);
-        let until = sample.deadline.min(self.now() + patience);
+        let began = self.now();
+        let deadline = sample.deadline;
+        // This is over at once, unless a file is tried below.
+        let mut until = began;
+        for address in addresses {
+            if self.is_safe_to_open(address) {
+                self.device_file_attempts
+                    .insert(address, DeviceFileAttempt { worker, began });
+                self.actions
+                    .push(Action::Send(worker, Request::TryDeviceFile(address)));
+                until = deadline.min(began + DEVICE_FILE_PATIENCE);
+            }
+        }
         self.wait = Some(Wait::DeviceFiles { until });
-        self.device_file_worker = Some(worker);
-        self.actions
-            .push(Action::Send(worker, Request::TryDeviceFiles(addresses)));
+    }
+
+    /// Opening the file of a card that has stranded a worker could strand another. A hung card may
+    /// have no known address, so any file could be its own.
+    fn is_safe_to_open(&self, address: PciAddress) -> bool {
+        let may_be_stranded_by_it = |worker: &StoppingWorker| {
+            !worker.hung_cards.is_empty() || worker.open_device_files.contains(&address)
+        };
+        !self.device_file_attempts.contains_key(&address)
+            && !self.stopping.values().any(may_be_stranded_by_it)
     }
 
     fn end_sample(&mut self, plan: Plan) {

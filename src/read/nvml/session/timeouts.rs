@@ -9,8 +9,8 @@ use super::{
     worker::{Role, Stage, Worker},
 };
 use crate::{
-    model::{Answer, NvmlIndex, NvmlStatus},
-    read::nvml::protocol::{Failure, HEARTBEAT, Request},
+    model::{Answer, DeviceFile, NvmlIndex, NvmlStatus},
+    read::nvml::protocol::{Failure, HEARTBEAT, Request, Step},
 };
 
 /// A card that is known to hang gets this long for a call, or longer if that call is known to be
@@ -18,6 +18,8 @@ use crate::{
 const RETRY_PATIENCE: Duration = Duration::from_secs(5);
 /// A worker answers a ping at once, however many of its calls are stuck.
 const PING_PATIENCE: Duration = Duration::from_secs(5);
+/// The file of a card that we were not given fails to open at once.
+const DEVICE_FILE_LATE_AFTER: Duration = Duration::from_secs(1);
 
 impl Session {
     pub(super) fn apply_timeouts(&mut self) {
@@ -29,7 +31,9 @@ impl Session {
         }
         for index in self.indices() {
             self.mark_hung_calls(index);
+            self.drop_evidence_of_stuck_refresh(index);
         }
+        self.mark_late_device_files();
     }
 
     /// A call or a start that began after the timeouts were applied has set no alarm yet.
@@ -44,7 +48,10 @@ impl Session {
     }
 
     fn fail_hung_start(&mut self, id: WorkerId) {
-        let worker = &self.workers[&id];
+        // The failure of another worker may have stopped this one.
+        let Some(worker) = self.workers.get(&id) else {
+            return;
+        };
         let hung_at = worker.last_heard + self.config.hang_after;
         if worker.stage == Stage::Starting && self.clock.has_reached(hung_at) {
             self.fail_start(
@@ -78,6 +85,36 @@ impl Session {
         {
             let tasks = self.stop(id);
             self.suspect(&tasks);
+        }
+    }
+
+    /// A card that stops answering in the middle of a sample must not keep its earlier evidence.
+    fn drop_evidence_of_stuck_refresh(&mut self, index: NvmlIndex) {
+        let card = &mut self.cards[index.0 as usize];
+        let patience = self
+            .config
+            .refresh_after
+            .max(card.expected_call_time(Step::Evidence));
+        for task in &mut card.tasks {
+            if task.is_refresh
+                && self
+                    .clock
+                    .has_reached(task.last_heard + HEARTBEAT + patience)
+            {
+                task.is_refresh = false;
+                card.answer = None;
+            }
+        }
+    }
+
+    fn mark_late_device_files(&mut self) {
+        for (address, attempt) in &self.device_file_attempts {
+            if self
+                .clock
+                .has_reached(attempt.began + DEVICE_FILE_LATE_AFTER)
+            {
+                self.device_files.insert(*address, DeviceFile::Late);
+            }
         }
     }
 

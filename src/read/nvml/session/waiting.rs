@@ -57,7 +57,7 @@ impl Session {
             None => false,
             Some(Wait::Cards) => !self.awaits_driver(),
             Some(Wait::DeviceFiles { until }) => {
-                self.device_file_worker.is_none() || self.clock.has_reached(until)
+                self.device_file_attempts.is_empty() || self.clock.has_reached(until)
             }
             Some(Wait::Exits { patience }) => self.exits_have_had(patience),
         };
@@ -99,7 +99,7 @@ impl Session {
 
     /// A sample goes on for as long as calls keep returning.
     fn awaits_task(&self, card: &Card, task: &Task, sample: &OpenSample) -> bool {
-        if task.state == TaskState::Hung {
+        if task.state == TaskState::Hung || task.is_refresh {
             return false;
         }
         let step = task.present_step();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::model::NvmlIndex;
+use crate::model::{NvmlIndex, PciAddress};
 
 /// A worker that is still there this long after it was stopped has survived SIGKILL.
 pub const STUCK_AFTER: Duration = Duration::from_millis(1500);
@@ -33,6 +33,8 @@ pub struct Worker {
     pub role: Role,
     pub stage: Stage,
     pub spawned_at: Duration,
+    /// When it became ready, or was spawned if it is still starting.
+    pub stage_began_at: Duration,
     /// When it last said something, or was given work while it had none.
     pub last_heard: Duration,
     /// When a ping was sent that it has not answered.
@@ -47,6 +49,7 @@ impl Worker {
             role,
             stage: Stage::Starting,
             spawned_at: now,
+            stage_began_at: now,
             last_heard: now,
             pinged_at: None,
             keep_until: now,
@@ -65,4 +68,9 @@ pub struct StoppingWorker {
     pub stopped_at: Duration,
     /// The cards on which it has a hung call. Asking them again would strand another worker.
     pub hung_cards: Vec<NvmlIndex>,
+    /// The cards whose device files it is still opening. The same holds for them.
+    pub open_device_files: Vec<PciAddress>,
+    /// It may be inside a stuck call to one card. If it cannot be killed, that says nothing about
+    /// the rest of the driver.
+    pub may_be_held_by_card: bool,
 }

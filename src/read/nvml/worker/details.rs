@@ -5,7 +5,7 @@ use nvml_wrapper::{
     enum_wrappers::device::{EccCounter, MemoryError, TemperatureSensor},
 };
 
-use super::{calls, probe::Probe};
+use super::{calls, errors::missing_if_unsupported, probe::Probe};
 use crate::{
     model::{Detail, Gap, Reading},
     read::nvml::protocol::Facts,
@@ -51,9 +51,10 @@ pub fn place_among_facts(detail: Detail, facts: &mut Facts) -> Option<&mut Optio
 }
 
 fn throttle_bits(device: &Device, probe: &Probe) -> Reading<u64> {
-    let bits = probe.call_any_version(&[&|| calls::throttle_reasons(device), &|| {
-        calls::clock_event_reasons(device)
-    }])?;
+    let bits = probe.call_any_version(&[
+        &|| missing_if_unsupported(calls::throttle_reasons(device)),
+        &|| calls::clock_event_reasons(device),
+    ])?;
     // All ones, in 32 or in 64 bits, means that the driver does not know.
     if bits >= u64::from(u32::MAX) {
         return Err(Gap::Unsupported);

@@ -8,7 +8,7 @@ use super::{
     probe::Probe,
 };
 use crate::{
-    model::{Gap, GpuUuid, Identity, Minor, NodeId, PciAddress, Reading, failure},
+    model::{Gap, GpuUuid, Identity, LinkEnd, Minor, NodeId, PciAddress, Reading, failure},
     read::{
         host::{numa, pci},
         nvml::protocol::Facts,
@@ -36,21 +36,27 @@ pub fn identify(
     remembered: &[Facts],
 ) -> Reading<(Facts, Completeness)> {
     let uuid = probe.call(|| calls::text(device, Text::Uuid)).map(GpuUuid);
-    // The minor is the one fact that a reload of the same driver can change.
+    // A card can get another address or minor when it is attached anew, or the driver is reloaded.
+    let address = probe.call(|| calls::address(device));
     let minor = probe
         .number(MAX_MINOR, || device.minor_number())
         .map(|minor| Minor(minor as u32));
     let is_this_card = |facts: &&Facts| {
         uuid.is_ok()
             && facts.identity.uuid.as_ref() == uuid.as_ref().ok()
+            && facts.identity.address.as_ref() == address.as_ref().ok()
             && facts.identity.minor.as_ref() == minor.as_ref().ok()
             && facts.driver_version == library.versions.driver
     };
     if let Some(facts) = remembered.iter().find(is_this_card) {
-        return Ok((facts.clone(), Completeness::Whole));
+        let mut facts = facts.clone();
+        for link in &mut facts.nvlinks {
+            // The call that was to name this end may have failed only that once.
+            link.far_end.take_if(|end| *end == LinkEnd::Unknown);
+        }
+        return Ok((facts, Completeness::Whole));
     }
 
-    let address = probe.call(|| calls::address(device));
     if let (Err(_), Err(gap)) = (&address, &uuid) {
         return Err(gap.clone());
     }

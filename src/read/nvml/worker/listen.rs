@@ -14,10 +14,7 @@ use nix::sys::{prctl, signal::Signal};
 use super::{
     crash, device_files, library::Library, parent, probe::Probe, task::Cards, threads::Threads,
 };
-use crate::{
-    model::PciAddress,
-    read::nvml::protocol::{Facts, Options, ReadRequest, Report, Request, TaskId},
-};
+use crate::read::nvml::protocol::{Options, ReadRequest, Report, Request, TaskId};
 
 static CARDS: OnceLock<Cards> = OnceLock::new();
 static THREADS: Threads = Threads::new();
@@ -32,7 +29,7 @@ pub fn main() -> ! {
     let mut cancel_flags: BTreeMap<TaskId, Weak<AtomicBool>> = BTreeMap::new();
     for line in io::stdin().lock().lines().map_while(Result::ok) {
         match (serde_json::from_str(&line), CARDS.get()) {
-            (Ok(Request::Start { options, facts }), None) => THREADS.run(|| start(options, facts)),
+            (Ok(Request::Start(options)), None) => THREADS.run(|| start(options)),
             (Ok(Request::Read(request)), Some(cards)) => {
                 let cancelled = Arc::new(AtomicBool::new(false));
                 cancel_flags.retain(|_, flag| flag.strong_count() > 0);
@@ -44,9 +41,10 @@ pub fn main() -> ! {
                     cancelled.store(true, Ordering::Relaxed);
                 }
             }
-            (Ok(Request::TryDeviceFiles(addresses)), Some(cards)) => {
-                THREADS.run(|| try_device_files(&cards.library, addresses));
-            }
+            (Ok(Request::TryDeviceFile(address)), Some(cards)) => THREADS.run(move || {
+                let file = device_files::try_card(cards.library.root(), address);
+                Report::DeviceFile(address, file)
+            }),
             (Ok(Request::Ping), _) => parent::report(Report::Pong),
             _ => break,
         }
@@ -62,10 +60,10 @@ pub fn main() -> ! {
     parent::exit(0)
 }
 
-fn start(options: Options, facts: Vec<Facts>) -> Report {
+fn start(options: Options) -> Report {
     match Library::start(options) {
         Ok(library) => {
-            let library = &CARDS.get_or_init(|| Cards::new(library, facts)).library;
+            let library = &CARDS.get_or_init(|| Cards::new(library)).library;
             Report::Started {
                 versions: library.versions.clone(),
                 card_count: library.card_count,
@@ -80,9 +78,4 @@ fn read_card(cards: &'static Cards, request: &ReadRequest, cancelled: Arc<Atomic
     let last = cards.run_task(request, &Probe::new(request.task, cancelled));
     crash::set_card(None);
     Report::Task(request.task, last)
-}
-
-fn try_device_files(library: &Library, addresses: Vec<PciAddress>) -> Report {
-    let try_card = |address| (address, device_files::try_card(library.root(), address));
-    Report::DeviceFiles(addresses.into_iter().map(try_card).collect())
 }

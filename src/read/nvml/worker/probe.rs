@@ -81,6 +81,7 @@ impl Probe {
     /// Makes one call, and returns its outcome as NVML gave it.
     pub fn raw_call<T>(&self, call: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
         if self.skips_calls_when_cancelled.get() && self.is_cancelled() {
+            // The result is thrown away, so any error will do that says nothing about the card.
             return Err(NvmlError::Timeout);
         }
         let outcome = call();

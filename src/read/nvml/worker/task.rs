@@ -27,8 +27,7 @@ use crate::{
 pub struct Cards {
     pub library: Library,
     pub xids: XidWatch,
-    /// What earlier workers have learned.
-    remembered: Vec<Facts>,
+
     known: Mutex<BTreeMap<NvmlIndex, Arc<Card>>>,
 }
 
@@ -51,11 +50,10 @@ enum Interruption {
 }
 
 impl Cards {
-    pub fn new(library: Library, remembered: Vec<Facts>) -> Self {
+    pub fn new(library: Library) -> Self {
         Self {
+            xids: XidWatch::new(&library),
             library,
-            xids: XidWatch::default(),
-            remembered,
             known: Mutex::default(),
         }
     }
@@ -79,6 +77,7 @@ impl Cards {
         probe: &Probe,
     ) -> Result<Progress, Interruption> {
         let card = self.open_card(request, probe)?;
+        // Each result is reported when the next step begins, because the last is for the caller.
         let mut unreported = None;
         for step in &request.steps {
             if let Some(result) = unreported.take() {
@@ -106,7 +105,7 @@ impl Cards {
         let known = lock(&self.known).get(&index).cloned();
         // A task without evidence follows one that has just checked the library and the handle.
         if let Some(card) = &known
-            && !request.identify
+            && request.identify.is_none()
             && !request.steps.contains(&Step::Evidence)
         {
             return Ok(card.clone());
@@ -124,22 +123,28 @@ impl Cards {
             && calls::handle_id(&card.device) == calls::handle_id(&device)
             && card.completeness != Completeness::Partial
         {
-            if request.identify {
+            if request.identify.is_some() {
                 let identity = lock(&card.facts).identity.clone();
                 probe.report(Progress::Identified(identity));
             }
             return Ok(card);
         }
-        let card = Arc::new(self.identify(device, probe)?);
+        let remembered = request.identify.as_deref().unwrap_or_default();
+        let card = Arc::new(self.identify(device, remembered, probe)?);
         lock(&self.known).insert(index, card.clone());
         Ok(card)
     }
 
-    fn identify(&self, device: Device<'static>, probe: &Probe) -> Result<Card, Interruption> {
-        let identified = identity::identify(&self.library, &device, probe, &self.remembered);
+    fn identify(
+        &self,
+        device: Device<'static>,
+        remembered: &[Facts],
+        probe: &Probe,
+    ) -> Result<Card, Interruption> {
+        let identified = identity::identify(&self.library, &device, probe, remembered);
         if let Ok((facts, completeness)) = &identified {
             probe.report(Progress::Identified(facts.identity.clone()));
-            if *completeness == Completeness::Whole && !self.remembered.contains(facts) {
+            if *completeness == Completeness::Whole && !remembered.contains(facts) {
                 probe.report(Progress::Learned(facts.clone()));
             }
         }
@@ -199,12 +204,11 @@ impl Card {
     }
 
     fn read_detail(&self, detail: Detail, probe: &Probe) -> Reading<u64> {
-        let kept = details::place_among_facts(detail, &mut lock(&self.facts)).copied();
-        if let Some(Some(value)) = kept {
-            return Ok(value);
+        if let Some(Some(value)) = details::place_among_facts(detail, &mut lock(&self.facts)) {
+            return Ok(*value);
         }
         let value = details::read(detail, &self.device, probe)?;
-        if kept.is_some() {
+        if details::place_among_facts(detail, &mut lock(&self.facts)).is_some() {
             self.update_facts(probe, |facts| {
                 if let Some(place) = details::place_among_facts(detail, facts) {
                     *place = Some(value);

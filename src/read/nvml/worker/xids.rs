@@ -1,13 +1,7 @@
 //! Waits for Xid events. nvml-wrapper is not used for that, because it frees the whole event set
 //! when one card cannot join it.
 
-use std::{
-    collections::BTreeMap,
-    mem, ptr,
-    sync::{Mutex, OnceLock},
-    thread,
-    time::Duration,
-};
+use std::{collections::BTreeMap, mem, ptr, sync::Mutex, thread, time::Duration};
 
 use nvml_wrapper::{Device, Nvml, error::NvmlError};
 use nvml_wrapper_sys::bindings as sys;
@@ -15,6 +9,7 @@ use nvml_wrapper_sys::bindings as sys;
 use super::{
     calls::{self, call},
     errors::{self, Outcome},
+    library::Library,
     parent::{self, lock},
     probe::Probe,
 };
@@ -73,18 +68,29 @@ impl EventSet {
 }
 
 /// One event set for all cards, and the thread that waits on it.
-#[derive(Default)]
 pub struct XidWatch {
-    set: OnceLock<Option<EventSet>>,
+    /// This is absent if events are not wanted, or the driver gives none.
+    set: Option<EventSet>,
     /// The registered cards, by their handles.
     cards: Mutex<BTreeMap<usize, GpuUuid>>,
 }
 
 impl XidWatch {
+    pub fn new(library: &Library) -> Self {
+        let set = if library.options.watch_xids {
+            EventSet::create(library.nvml).ok()
+        } else {
+            None
+        };
+        Self {
+            set,
+            cards: Mutex::default(),
+        }
+    }
+
     /// A card that cannot give events is left out.
     pub fn add(&'static self, device: &Device<'static>, uuid: GpuUuid, probe: &Probe) {
-        let create = || probe.raw_call(|| EventSet::create(device.nvml())).ok();
-        let Some(set) = self.set.get_or_init(create) else {
+        let Some(set) = &self.set else {
             return;
         };
         let handle = calls::handle_id(device);

@@ -1,0 +1,362 @@
+//! The subcommands, on a driver that hangs, is slow or fails.
+
+use std::{
+    fs::{self, File},
+    io::Read,
+    os::unix::process::CommandExt,
+    process::{Command, Stdio},
+    thread::sleep,
+    time::Duration,
+};
+
+use crate::support::*;
+
+/// With these, a command that waited for the hung card would outlast any test.
+const NEVER_HUNG: &str = "--nvml.hang-after=1h";
+const NEVER_LATE: &str = "--nvml.hang-after=1h --sample.timeout=1h";
+
+/// Fails if the command has not ended within the 15 s that `eventually` gives it.
+fn finish(mut process: Running) -> Output {
+    eventually("the command's end", || {
+        process.0.try_wait().unwrap().is_some()
+    });
+    let read = |pipe: &mut dyn Read| std::io::read_to_string(pipe).unwrap();
+    Output {
+        code: process.0.wait().unwrap().code(),
+        stdout: read(process.0.stdout.as_mut().unwrap()),
+        stderr: read(process.0.stderr.as_mut().unwrap()),
+    }
+}
+
+fn start(command: &mut Command) -> Running {
+    Running::start(command.stdout(Stdio::piped()).stderr(Stdio::piped()))
+}
+
+fn run(machine: &Machine, arguments: &str) -> Output {
+    finish(start(&mut machine.command(arguments)))
+}
+
+#[test]
+fn a_hung_card_delays_an_answer_only_by_the_sample_timeout() {
+    for call in ["memory", "*"] {
+        let machine = Machine::new(4);
+        machine.gpu(1, &format!("fault.{call}=forever"));
+        let flags = format!("{NEVER_HUNG} --sample.timeout=500ms");
+        let status = run(&machine, &format!("status {flags}")).success();
+        assert!(
+            status.contains("3 of 4 GPUs available") && status.contains("unknown (unreadable)"),
+            "{status}"
+        );
+        assert_eq!(
+            run(&machine, &format!("pick --gpus=2 {flags}")).success(),
+            uuids(&[2, 3]) + "\n"
+        );
+        let place = run(&machine, &format!("whereami --format=json {flags}")).json();
+        assert_eq!(
+            place["gpus"][3]["runtime_index"], 3,
+            "CUDA counts the hung card too"
+        );
+        assert_eq!(place["gpus"][3]["uuid"], uuid(3));
+        let job = run(
+            &machine,
+            &format!("run --wait=2s {flags} printenv CUDA_VISIBLE_DEVICES"),
+        );
+        assert_eq!(job.success(), uuid(0) + "\n");
+    }
+}
+
+#[test]
+fn a_hung_card_that_is_masked_out_is_not_waited_for_at_all() {
+    let machine = Machine::new(4);
+    machine.gpu(1, "fault.memory=forever");
+    for command in ["status", "pick", "whereami", "check", "metrics"] {
+        run(
+            &machine,
+            &format!("{command} --gpu.visible=0,2,3 {NEVER_LATE}"),
+        )
+        .success();
+    }
+    let mut job = machine.command(&format!("run {NEVER_LATE} printenv CUDA_VISIBLE_DEVICES"));
+    assert_eq!(
+        finish(start(job.env("CUDA_VISIBLE_DEVICES", "3"))).success(),
+        uuid(3) + "\n"
+    );
+    // Before it has said which card it is, it gets the timeout.
+    machine.gpu(1, "fault.*=forever");
+    run(&machine, &format!("check --gpu.visible=0,2,3 {NEVER_HUNG}")).success();
+}
+
+#[test]
+fn a_slow_card_is_waited_for_only_if_it_is_needed_and_the_wait_is_named() {
+    let machine = Machine::new(2);
+    machine.driver("log=1");
+    machine.gpu(0, "fault.*=delay:200");
+    let one = run(&machine, "pick --sample.timeout=400ms");
+    assert_eq!(one.success(), uuid(1) + "\n");
+    assert_eq!(machine.calls(0, "memory"), 0);
+    let both = run(&machine, "pick --gpus=2 --sample.timeout=400ms");
+    assert!(both.stderr.contains("waiting for GPU 0"), "{both:?}");
+    assert_eq!(both.success(), uuids(&[0, 1]) + "\n");
+}
+
+#[test]
+fn a_slow_start_is_waited_for_and_named() {
+    let machine = Machine::new(1);
+    machine.driver("fault.init=delay:1200");
+    let output = run(&machine, "pick --sample.timeout=300ms");
+    assert_eq!(
+        output.stderr.matches("waiting for NVML to start").count(),
+        1,
+        "{output:?}"
+    );
+    assert_eq!(output.success(), uuid(0) + "\n");
+}
+
+#[test]
+fn choosing_reads_no_detail() {
+    let machine = Machine::new(1);
+    machine.driver("log=1");
+    for command in ["pick", "run true", "whereami"] {
+        machine.run(command).success();
+    }
+    assert!(machine.calls(0, "memory") >= 3);
+    assert_eq!(
+        machine.calls(0, "temperature") + machine.calls(0, "pcie_max_width"),
+        0
+    );
+    machine.metrics("");
+    assert_eq!(machine.calls(0, "temperature"), 1);
+}
+
+#[test]
+fn run_does_not_start_on_a_card_that_was_taken_or_lost_while_it_waited_for_another() {
+    for change in ["compute=5,100", "fault.*=error:15"] {
+        let machine = Machine::new(3);
+        machine.driver("log=1");
+        machine.gpu(1, "fault.memory=forever");
+        // Left to itself, it takes card 0.
+        machine.device_file(&address(1), "numa_node", "1\n");
+        let command =
+            || machine.command(&format!("run {NEVER_HUNG} printenv CUDA_VISIBLE_DEVICES"));
+        assert_eq!(finish(start(&mut command())).success(), uuid(0) + "\n");
+
+        let reads_before = machine.calls(0, "memory");
+        let job = start(&mut command());
+        eventually("the read of card 0", || {
+            machine.calls(0, "memory") > reads_before
+        });
+        sleep(Duration::from_millis(100));
+        machine.gpu(0, change);
+        assert_eq!(finish(job).success(), uuid(2) + "\n", "{change}");
+    }
+}
+
+#[test]
+fn run_does_not_start_on_a_card_that_was_taken_while_it_waited_for_its_turn() {
+    let machine = Machine::new(2);
+    machine.driver("log=1");
+    fs::create_dir(machine.path("claims")).unwrap();
+    let turn = File::open(machine.path("claims")).unwrap();
+    turn.lock().unwrap();
+    let job = start(&mut machine.command("run printenv CUDA_VISIBLE_DEVICES"));
+    eventually("the read of card 0", || machine.calls(0, "memory") > 0);
+    sleep(Duration::from_secs(1));
+    machine.job(0, GIB);
+    turn.unlock().unwrap();
+    assert_eq!(finish(job).success(), uuid(1) + "\n");
+}
+
+#[test]
+fn a_wait_reads_the_cards_again_whatever_the_minimum_interval() {
+    let machine = Machine::new(1);
+    machine.driver("log=1");
+    machine.gpu(0, "compute=5,100");
+    let pick = start(&mut machine.command("pick --wait=1m --sample.min-interval=1h"));
+    eventually("the first read", || machine.calls(0, "memory") > 0);
+    machine.gpu(0, "compute=");
+    assert_eq!(finish(pick).success(), uuid(0) + "\n");
+}
+
+#[test]
+fn check_fails_on_a_card_that_it_cannot_see_whoever_holds_it() {
+    let machine = Machine::new(1);
+    machine.write("proc/sys/kernel/random/boot_id", "b007\n");
+    machine.write(
+        "slurm/42",
+        format!("boot_id=b007\nuser=root\ngpus={}\n", address(0)),
+    );
+    assert_eq!(machine.run("check --owners=slurm").success(), "");
+    for (file, fault) in [
+        ("driver", "fault.init=crash"),
+        ("gpu0", "fault.memory=crash"),
+        ("gpu0", "fault.recovery=error:999"),
+    ] {
+        machine.script(file, fault.as_bytes());
+        let output = machine.run("check --owners=slurm");
+        assert_eq!(output.code, Some(1), "{fault}: {output:?}");
+        assert!(
+            output.stdout.contains("busy (allocated, unreadable)"),
+            "{output:?}"
+        );
+        machine.script(file, fault.split_inclusive('=').next().unwrap().as_bytes());
+    }
+}
+
+#[test]
+fn check_fails_if_neither_the_driver_nor_the_bus_can_tell_whether_there_are_gpus() {
+    let machine = Machine::new(1);
+    machine.remove("sys/bus/pci");
+    for (fault, cause) in [
+        ("error:18", "driver_mismatch"),
+        ("error:4", "denied"),
+        ("crash", "failed"),
+        ("forever", "hung"),
+    ] {
+        machine.driver(&format!("fault.init={fault}"));
+        let output = machine.run("check --nvml.hang-after=1s");
+        assert!(
+            output.code == Some(1) && output.stdout.contains(cause),
+            "{output:?}"
+        );
+    }
+    machine.driver("fault.init=error:9");
+    assert_eq!(
+        machine.run("check").success(),
+        "",
+        "no driver and no bus is a machine without GPUs"
+    );
+    machine.write("sys/bus/pci/devices", "not a folder");
+    let output = machine.run("check");
+    assert!(
+        output.code == Some(1) && output.stdout.contains("the PCI bus cannot be read"),
+        "{output:?}"
+    );
+}
+
+#[test]
+fn check_gives_an_error_where_it_may_start_no_thread() {
+    let machine = Machine::new(1);
+    let mut command = machine.program("prlimit");
+    command
+        .arg("--nproc=1")
+        .arg(machine.binary_for_all())
+        .arg("check");
+    // The limit does not hold for root.
+    if nix::unistd::geteuid().is_root() {
+        command.uid(61_999).gid(61_999).current_dir("/");
+    }
+    Output::of(&mut command).assert_refused(2, "cannot start a thread");
+}
+
+#[test]
+fn indices_are_those_that_cuda_and_spark_will_use() {
+    let machine = Machine::new(4);
+    let pick = |format: &str, mask: Option<&str>| {
+        let mut command = machine.command(&format!("pick --format={format}"));
+        Output::of(command.envs(mask.map(|mask| ("CUDA_VISIBLE_DEVICES", mask)))).success()
+    };
+    let spark = |address: u32| format!("{{\"name\":\"gpu\",\"addresses\":[\"{address}\"]}}\n");
+    assert_eq!(pick("spark", Some("2,3")), spark(0));
+    assert_eq!(pick("spark", Some("3,2")), spark(1));
+    assert_eq!(pick("spark", Some(&uuids(&[3, 2]))), spark(1));
+    assert_eq!(pick("index", Some("2,3")), "2\n");
+
+    machine.gpu(0, "fault.handle=error:4");
+    machine.job(2, GIB);
+    machine.job(3, GIB);
+    assert_eq!(pick("uuid", None), uuid(1) + "\n");
+    assert_eq!(pick("index", None), "0\n");
+    assert_eq!(pick("spark", None), spark(0));
+    assert_eq!(
+        pick("uuid", Some("0")),
+        uuid(1) + "\n",
+        "the printed index names the same card"
+    );
+
+    machine.gpu(0, "fault.handle=error:15");
+    let output = machine.run("pick --format=index");
+    assert!(output.stderr.contains("UUIDs are safer"), "{output:?}");
+    assert_eq!(output.success(), "0\n");
+}
+
+#[test]
+fn a_slow_refusal_still_counts_for_cudas_numbers() {
+    let machine = Machine::new(3);
+    machine.gpu(0, "fault.handle=hang");
+    let mut masked = machine.command("pick");
+    let picks = [
+        start(&mut machine.command("pick --format=index --gpu.visible=1")),
+        start(masked.env("CUDA_VISIBLE_DEVICES", "1")),
+    ];
+    sleep(Duration::from_millis(800));
+    machine.gpu(0, "fault.handle=error:4");
+    assert_eq!(
+        picks.map(|pick| finish(pick).success()),
+        ["0\n".into(), uuid(2) + "\n"]
+    );
+}
+
+#[test]
+fn a_fast_card_is_read_again_while_a_slow_one_that_is_needed_takes_its_time() {
+    let machine = Machine::new(2);
+    machine.driver("log=1");
+    machine.gpu(1, "fault.memory=delay:2500");
+    assert_eq!(
+        run(&machine, "pick --gpus=2").success(),
+        uuids(&[0, 1]) + "\n"
+    );
+
+    let reads_before = machine.calls(1, "memory");
+    let pick = start(&mut machine.command("pick --gpus=2"));
+    eventually("the confirming read", || {
+        machine.calls(1, "memory") == reads_before + 2
+    });
+    sleep(Duration::from_millis(300));
+    machine.job(0, GIB);
+    assert_eq!(finish(pick).code, Some(1));
+}
+
+#[test]
+fn a_slow_card_that_could_not_make_up_the_shortage_is_not_waited_for() {
+    let machine = Machine::new(3);
+    machine.job(0, GIB);
+    machine.job(1, GIB);
+    machine.gpu(2, "fault.*=delay:1500");
+    assert_eq!(run(&machine, "pick --gpus=2").code, Some(1));
+}
+
+#[test]
+fn check_fails_on_a_slice_that_it_cannot_see() {
+    let machine = Machine::new(1);
+    machine.split(0, &[0, 1]);
+    assert_eq!(machine.run("check").success(), "");
+    machine.gpu(101, "fault.memory=error:999");
+    let output = machine.run("check");
+    let line = format!(
+        "{} of GPU 0 ({}) is unknown (unreadable)\n",
+        mig_uuid(1),
+        address(0)
+    );
+    assert_eq!((output.code, output.stdout), (Some(1), line));
+}
+
+#[test]
+fn check_fails_on_an_unlisted_card_whose_device_file_blocks() {
+    let machine = Machine::new(2);
+    machine.list([0]);
+    machine.write(
+        &format!("proc/driver/nvidia/gpus/{}/information", address(1)),
+        "Device Minor: 1\n",
+    );
+    machine.write("dev/nvidiactl", "");
+    assert_eq!(machine.run("check").success(), "");
+    // Opening a pipe that has no writer blocks.
+    nix::unistd::mkfifo(
+        &machine.path("root/dev/nvidia1"),
+        nix::sys::stat::Mode::S_IRWXU,
+    )
+    .unwrap();
+    let output = run(&machine, "check");
+    let line = format!("GPU {} is unknown (unreadable)\n", address(1));
+    assert_eq!((output.code, output.stdout), (Some(1), line));
+}
