@@ -2,7 +2,7 @@
 
 use super::settings::SessionMode;
 use crate::{
-    model::{Answer, Gap, Gpu, NvmlStatus, Reason, Slot, Snapshot, State},
+    model::{Answer, Binding, Gap, Gpu, NvmlStatus, Reason, Slot, Snapshot, State},
     read::nvml::session::Plan,
 };
 
@@ -33,11 +33,20 @@ fn awaits_repair(gpu: &Gpu) -> bool {
 /// NVML makes its list of cards when it starts, and does not try a broken card again.
 fn may_hide_a_repair(snapshot: &Snapshot) -> bool {
     snapshot.gpus_changed
+        || lists_none_of_the_cards(snapshot)
         || snapshot
             .gpus
             .iter()
             .any(|gpu| gpu.verdict.has(Reason::Lost))
         || snapshot.sample.driver.slots.iter().any(is_broken)
+}
+
+/// A worker checks the length of NVML's list when it reads a card, so never if the list is empty.
+fn lists_none_of_the_cards(snapshot: &Snapshot) -> bool {
+    let mut bindings = snapshot.sample.bus.iter().flat_map(|bus| bus.gpus.values());
+    snapshot.nvml_status == NvmlStatus::Ok
+        && snapshot.sample.driver.slots.is_empty()
+        && bindings.any(|binding| *binding == Binding::Usual)
 }
 
 fn is_broken(slot: &Slot) -> bool {

@@ -215,6 +215,15 @@ impl History {
         ends.into_iter().max().unwrap()
     }
 
+    /// Returns the longest that it can take for an open call to count as hung.
+    pub fn time_until_hung(&self) -> Duration {
+        let suspended = self
+            .suspension
+            .as_ref()
+            .map(|period| period.end - period.start);
+        HANG_AFTER + Duration::from_secs(1) + suspended.unwrap_or_default()
+    }
+
     pub fn fault_at(&self, card: usize, time: Duration) -> Option<Fault> {
         let (fault, period) = self.cards[card].fault.as_ref()?;
         period.contains(&time).then_some(*fault)

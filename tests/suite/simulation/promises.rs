@@ -173,9 +173,10 @@ impl<'a> Check<'a> {
             None => true,
             Some((_, period)) if self.scrape.ended < period.start => true,
             // A start that hangs for ever is given up only after the time of a hang.
-            Some((DriverFault::StartHangs, period)) => {
-                self.must_have_cleared(period.end + HANG_AFTER, self.history.start_time)
-            }
+            Some((DriverFault::StartHangs, period)) => self.must_have_cleared(
+                period.end + self.history.time_until_hung(),
+                self.history.start_time,
+            ),
             Some((DriverFault::Mismatch, period)) => {
                 self.must_have_cleared(period.end, self.history.start_time)
             }
@@ -361,12 +362,8 @@ impl<'a> Check<'a> {
         else {
             return Some(period.end);
         };
-        let suspended = self
-            .history
-            .suspension
-            .iter()
-            .map(|period| period.end - period.start);
-        let hung_at = *opened + HANG_AFTER + SECOND + suspended.sum::<Duration>();
+
+        let hung_at = *opened + self.history.time_until_hung();
         let report = self
             .record
             .scrapes
@@ -375,11 +372,29 @@ impl<'a> Check<'a> {
         Some(period.end.max(report.ended))
     }
 
+    /// A held driver is renewed when a scrape ends. A scrape that follows at once, as it does after
+    /// one that has overrun the interval, comes before the new worker has started.
+    fn awaits_renewal(&self, card: usize, cause_ended: Duration) -> bool {
+        let is_loss = matches!(self.history.cards[card].fault, Some((Fault::Loss, _)));
+        let first_after = self
+            .record
+            .scrapes
+            .iter()
+            .find(|scrape| scrape.began >= cause_ended);
+        self.history.mode == SessionMode::Hold
+            && is_loss
+            && first_after
+                .is_some_and(|first| self.scrape.began <= first.ended + self.history.start_time)
+    }
+
     fn clears_the_fault(&mut self, card: usize) -> Outcome {
         let Some(cause_ended) = self.end_of_cause(card) else {
             return Ok(());
         };
         if !self.driver_works() || self.is_surprised() {
+            return Ok(());
+        }
+        if self.awaits_renewal(card, cause_ended) {
             return Ok(());
         }
         // One start may be under way when the cause ends, and only the next finds the card sound.

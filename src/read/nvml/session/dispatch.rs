@@ -43,7 +43,7 @@ impl Session {
             let has_hung_call = self.tasks_of(id).any(|task| task.state == TaskState::Hung);
             let is_unneeded = match self.workers[&id].role {
                 Role::Shared => self.is_releasing() && (has_hung_call || self.is_old(id)),
-                Role::Successor => self.is_releasing(),
+                Role::Successor => self.is_releasing() && !self.starts_are_hanging(),
                 Role::Isolating(index) => has_hung_call || self.may_leave_isolation(index),
                 Role::Retired => false,
             };

@@ -32,7 +32,7 @@ pub enum Plan {
     Renew,
     /// Close it once the open calls have returned or hung.
     Release,
-    /// The same as `Release`, but keep it after all if a hung card turns out to have recovered.
+    /// The same as `Release`, but keep it after all if a hung card or the driver has recovered.
     ReleaseForRepair,
 }
 

@@ -63,7 +63,9 @@ impl Session {
         let role = worker.role;
         self.start_time = now - worker.spawned_at;
         self.start_backoff = Default::default();
-        self.failure = None;
+        if self.failure.take().is_some() {
+            self.keep_driver_after_recovery();
+        }
         self.versions = Some(versions);
 
         if card_count as usize != self.cards.len() {
@@ -157,7 +159,14 @@ impl Session {
         if !task.steps.is_empty() {
             card.tasks.push(task);
         }
-        if has_recovered && matches!(self.phase, Phase::BetweenSamples(Plan::ReleaseForRepair)) {
+        if has_recovered {
+            self.keep_driver_after_recovery();
+        }
+    }
+
+    /// On a slow driver, the next sample can show the recovery only if it needs no new start.
+    fn keep_driver_after_recovery(&mut self) {
+        if matches!(self.phase, Phase::BetweenSamples(Plan::ReleaseForRepair)) {
             self.phase = Phase::BetweenSamples(Plan::Hold);
         }
     }

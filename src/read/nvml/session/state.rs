@@ -255,6 +255,7 @@ impl Session {
     }
 
     pub(super) fn fail_start(&mut self, id: WorkerId, failure: Failure) {
+        self.needs_renewal |= self.worker_with(Role::Successor) == Some(id);
         self.stop(id);
         // One broken card can make a new start hang or fail while the running worker still reads
         // the other cards. A missing, mismatched or forbidden driver stops every new job, though.

@@ -76,7 +76,10 @@ impl Session {
         if sample.has_list {
             return self.indices().any(|index| self.awaits_card(index, sample));
         }
-        self.awaits_worker(self.worker_with(Role::Shared), sample)
+        let latest_attempt = self
+            .worker_with(Role::Successor)
+            .or(self.worker_with(Role::Shared));
+        self.awaits_worker(latest_attempt, sample)
     }
 
     fn awaits_card(&self, index: NvmlIndex, sample: &OpenSample) -> bool {
