@@ -62,7 +62,8 @@ resources:
     memory: 48Mi
   limits:
     cpu: 500m
-    memory: 128Mi
+    # A card that hangs or crashes is read by a process of its own, with its own copy of NVML.
+    memory: 512Mi
 tolerations:
   - key: nvidia.com/gpu
     operator: Exists
