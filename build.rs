@@ -5,7 +5,8 @@ fn main() {
     if std::env::var_os("CARGO_FEATURE_STATIC_HWLOC").is_none() {
         return;
     }
-    // hwlocality asks for `-lhwloc`. A folder that is searched first and holds only the archive decides which one it gets.
+    // hwlocality asks for `-lhwloc`. A folder that is searched first and holds only the archive
+    // decides which one it gets.
     let out = std::env::var("OUT_DIR").expect("cargo sets OUT_DIR");
     let libdir = pkg_config::get_variable("hwloc", "libdir").expect("pkg-config must know hwloc");
     std::fs::copy(format!("{libdir}/libhwloc.a"), format!("{out}/libhwloc.a"))

@@ -7,8 +7,8 @@
 //! - An empty file, whose name is a [`Record`]. It lasts as long as the process that it names, even
 //!   one that closes its descriptors or never had one.
 //!
-//! No file in the folder is ever opened for its contents, so users cannot trap each other with links
-//! or pipes.
+//! No file in the folder is ever opened for its contents, so users cannot trap each other with
+//! links or pipes.
 
 mod holder;
 mod locks;

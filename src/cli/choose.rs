@@ -24,8 +24,8 @@ pub struct Choice<T> {
     pub claim: Option<Claim>,
 }
 
-/// Chooses GPUs, and claims them if there is a holder. If there are too few, it says why on standard
-/// error and returns `None`.
+/// Chooses GPUs, and claims them if there is a holder. If there are too few, it says why on
+/// standard error and returns `None`.
 pub fn choose<T>(
     settings: Settings,
     need: &Need,
@@ -84,8 +84,9 @@ struct Chooser<'a> {
 }
 
 impl Chooser<'_> {
-    /// Waiting for a card, or for the turn to claim, ages the readings and the allocations. A choice
-    /// that was made from an old sample therefore counts only once a new sample has confirmed it.
+    /// Waiting for a card, or for the turn to claim, ages the readings and the allocations. A
+    /// choice that was made from an old sample therefore counts only once a new sample has
+    /// confirmed it.
     async fn try_once<T>(
         &self,
         describe: impl Fn(&Snapshot, &Selection) -> T,
@@ -156,8 +157,8 @@ impl Chooser<'_> {
         Ok(Some(folder.take_turn().await?))
     }
 
-    /// A slow card has the timeout in which to be the better choice. After that it is waited for only
-    /// if it decides whether there are enough.
+    /// A slow card has the timeout in which to be the better choice. After that it is waited for
+    /// only if it decides whether there are enough.
     fn can_decide(&self, partial: &Snapshot) -> bool {
         let timeout = self.sampler.settings().timeout;
         if partial.nvml_status != NvmlStatus::Ok || partial.sample.started.elapsed() < timeout {

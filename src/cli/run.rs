@@ -29,7 +29,8 @@ use crate::{
 static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
 
 #[used]
-// SAFETY: the loader calls each entry as a C function, and this one needs nothing of Rust's runtime.
+// SAFETY: the loader calls each entry as a C function, and this one needs nothing of Rust's
+// runtime.
 #[unsafe(link_section = ".init_array")]
 static BEFORE_MAIN: extern "C" fn() = record_sigpipe;
 

@@ -1,8 +1,8 @@
 //! Runs the readers that may block.
 //!
-//! They usually take microseconds, so one thread runs them in turn. tokio's pool would wake a thread
-//! for each, which costs more than the reads (see `docs/performance.md`). A reader that is slow
-//! holds the others up only until they get a further thread.
+//! They usually take microseconds, so one thread runs them in turn. tokio's pool would wake a
+//! thread for each, which costs more than the reads (see `docs/performance.md`). A reader that is
+//! slow holds the others up only until they get a further thread.
 
 use std::{
     collections::VecDeque,

@@ -7,7 +7,8 @@ use crate::{
 };
 
 pub fn plan(mode: SessionMode, snapshot: &Snapshot) -> Plan {
-    // If a start that is slower than a scrape were released too, no scrape would ever have readings.
+    // If a start that is slower than a scrape were released too, no scrape would ever have
+    // readings.
     let is_starting = snapshot.nvml_status == NvmlStatus::Starting;
     match mode {
         SessionMode::PerScrape => Plan::Release,

@@ -11,6 +11,7 @@ use futures_util::future::join_all;
 use strum::VariantArray;
 use tokio::{
     sync::mpsc::UnboundedReceiver,
+    task::yield_now,
     time::{Instant, timeout_at},
 };
 
@@ -113,7 +114,12 @@ impl Shared {
             entry.read(draft, self.deadline(entry, draft)).await;
             self.read_those_after(entry.source, draft).await;
         }));
-        let (cards_time, _) = tokio::join!(self.read_cards(draft), host);
+        // The driver takes longest, so its request goes out before the other readers are woken.
+        let host_after_request = async {
+            yield_now().await;
+            host.await
+        };
+        let (cards_time, _) = tokio::join!(self.read_cards(draft), host_after_request);
         if let Some(nvml) = &self.nvml {
             let unnamed = draft.read(|sample| unnamed_cards(sample, &nvml.driver()));
             nvml.try_device_files(unnamed).await;

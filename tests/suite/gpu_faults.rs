@@ -111,7 +111,8 @@ fn a_device_file_that_gives_enodev_is_a_lost_card() {
         "Device Minor: \t 1\n",
     );
     assert_eq!(machine.metrics("").verdicts(), [OK, ""]);
-    // The temporary folder may be mounted nodev. No driver has this minor of the misc major, so opening it gives ENODEV.
+    // The temporary folder may be mounted nodev. No driver has this minor of the misc major, so
+    // opening it gives ENODEV.
     let devices = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     mknod(
         &devices.path().join("nvidia1"),

@@ -1,4 +1,5 @@
-//! One test program, so that it is linked once. Most tests drive the real binary; see `docs/development.md`.
+//! One test program, so that it is linked once. Most tests drive the real binary; see
+//! `docs/development.md`.
 
 mod api;
 mod architecture;

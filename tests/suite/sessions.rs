@@ -72,7 +72,8 @@ fn a_thousand_dead_workers_cost_no_scrape_and_leak_nothing() {
     );
 }
 
-/// To its parent, a traced process never ends until the tracer lets it, just like one that sleeps in the driver.
+/// To its parent, a traced process never ends until the tracer lets it, just like one that sleeps
+/// in the driver.
 struct Unkillable(Pid);
 
 impl Unkillable {

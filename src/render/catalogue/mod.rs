@@ -1,5 +1,5 @@
-//! Every metric, declared once. Names, labels and meanings are a contract with users, so they may be
-//! added to and never changed.
+//! Every metric, declared once. Names, labels and meanings are a contract with users, so they may
+//! be added to and never changed.
 
 mod availability;
 mod exporter;

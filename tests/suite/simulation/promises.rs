@@ -168,19 +168,22 @@ impl<'a> Check<'a> {
         self.scrape.began >= since + CLEARING_TIME && self.is_second_scrape_after(since)
     }
 
-    fn driver_works(&self) -> bool {
-        match &self.history.driver_fault {
-            None => true,
-            Some((_, period)) if self.scrape.ended < period.start => true,
-            // A start that hangs for ever is given up only after the time of a hang.
-            Some((DriverFault::StartHangs, period)) => self.must_have_cleared(
-                period.end + self.history.time_until_hung(),
-                self.history.start_time,
-            ),
-            Some((DriverFault::Mismatch, period)) => {
-                self.must_have_cleared(period.end, self.history.start_time)
-            }
+    /// Returns when the driver works again after a fault of its own, if it has had one by now.
+    fn end_of_driver_fault(&self) -> Option<Duration> {
+        let (fault, period) = self.history.driver_fault.as_ref()?;
+        if self.scrape.ended < period.start {
+            return None;
         }
+        Some(match fault {
+            // A start that never returns is given up only when it counts as hung.
+            DriverFault::StartHangs => period.end + self.history.time_until_hung(),
+            DriverFault::Mismatch => period.end,
+        })
+    }
+
+    fn driver_works(&self) -> bool {
+        self.end_of_driver_fault()
+            .is_none_or(|end| self.must_have_cleared(end, self.history.start_time))
     }
 
     fn answers_in_time(&self) -> Outcome {
@@ -394,6 +397,8 @@ impl<'a> Check<'a> {
         if !self.driver_works() || self.is_surprised() {
             return Ok(());
         }
+        // No card can be seen to recover before the driver has.
+        let cause_ended = cause_ended.max(self.end_of_driver_fault().unwrap_or_default());
         if self.awaits_renewal(card, cause_ended) {
             return Ok(());
         }

@@ -62,7 +62,8 @@ pub fn mig_uuid(slice: usize) -> String {
     format!("MIG-{slice:02x}facade-0000-4000-8000-0123456789ab")
 }
 
-/// The host bridge, root port and switch that GPUs `2 * pair` and `2 * pair + 1` share, and one port of that switch.
+/// The host bridge, root port and switch that GPUs `2 * pair` and `2 * pair + 1` share, and one
+/// port of that switch.
 pub fn switch_port(pair: usize, port: usize) -> String {
     let bus = 0x10 * (pair + 1);
     format!(
@@ -72,8 +73,8 @@ pub fn switch_port(pair: usize, port: usize) -> String {
     )
 }
 
-/// Two sockets, each a node of two cores with two PUs: node 0 has `0-1,4-5`, and node 1 has `2-3,6-7`.
-/// GPUs come in pairs on a PCIe switch, and the first half of them is on node 0.
+/// Two sockets, each a node of two cores with two PUs: node 0 has `0-1,4-5`, and node 1 has
+/// `2-3,6-7`. GPUs come in pairs on a PCIe switch, and the first half of them is on node 0.
 pub struct Machine {
     pub dir: TempDir,
     xids: File,

@@ -31,7 +31,8 @@ fn labels(mut text: &str) -> Labels {
 }
 
 impl Scrape {
-    /// Also holds every scrape to the rules that no series repeats and that each GPU series names its card.
+    /// Also holds every scrape to the rules that no series repeats and that each GPU series names
+    /// its card.
     #[track_caller]
     pub fn parse(text: &str) -> Self {
         let series = |line: &str| {
@@ -106,7 +107,8 @@ impl Scrape {
         self.labels(&format!("{selector} pci_bus_id={}", address(gpu)), names)
     }
 
-    /// The state and then the reasons, as in `busy memory processes`; empty for a GPU that is not listed.
+    /// The state and then the reasons, as in `busy memory processes`; empty for a GPU that is not
+    /// listed.
     pub fn verdict(&self, gpu: usize) -> String {
         let state = self.labels_of(gpu, "gpu_state", "state");
         assert_eq!(

@@ -14,8 +14,8 @@ use crate::{
     read::nvml::protocol::{Facts, Failure, ReadRequest, Request, Step, TaskId},
 };
 
-/// The shared worker is renewed at most this often. It must be under a third of the 15 s in which
-/// a fault is to clear, because a renewal can take three scrapes to show.
+/// The shared worker is renewed at most this often. That is well within the 15 s in which a fault
+/// is to clear.
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(4);
 /// While starts are known to hang, a second start is tried beside the first one this often.
 const SECOND_START_INTERVAL: Duration = Duration::from_secs(8);
@@ -31,6 +31,8 @@ impl Session {
         self.cancel_tasks();
         if self.sample().is_some() {
             self.provide_shared_worker();
+        } else if !self.is_releasing() {
+            self.spawn_successor_if_due();
         }
         for index in self.indices() {
             self.ask_card(index);
@@ -53,8 +55,8 @@ impl Session {
         }
     }
 
-    /// A worker whose release waits for a call is used again by the next sample. That must not go on
-    /// for long, because only a new worker finds a card that has come back.
+    /// A worker whose release waits for a call is used again by the next sample. That must not go
+    /// on for long, because only a new worker finds a card that has come back.
     fn is_old(&self, id: WorkerId) -> bool {
         let worker = &self.workers[&id];
         worker.stage == Stage::Ready && self.now() >= worker.stage_began_at + RENEWAL_INTERVAL
@@ -139,13 +141,13 @@ impl Session {
         }
     }
 
-    pub(super) fn spawn_successor_if_due(&mut self) {
+    fn spawn_successor_if_due(&mut self) {
         let Some(shared) = self.ready_worker_with(Role::Shared) else {
             return;
         };
-        let is_due =
-            self.needs_renewal && self.now() >= self.workers[&shared].spawned_at + RENEWAL_INTERVAL;
-        if is_due && self.worker_with(Role::Successor).is_none() && self.may_spawn() {
+        let due_at = self.workers[&shared].spawned_at + RENEWAL_INTERVAL;
+        let is_needed = self.needs_renewal && self.worker_with(Role::Successor).is_none();
+        if is_needed && self.clock.has_reached(due_at) && self.may_spawn() {
             self.spawn(Role::Successor);
         }
     }

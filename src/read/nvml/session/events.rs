@@ -66,7 +66,8 @@ pub enum Event {
     Died(WorkerId, Death),
     /// The process of a stopped worker is gone.
     Reaped(WorkerId),
-    /// Only time has passed. This is due at the time that `Session::alarm` gives, and harmless before.
+    /// Only time has passed. This is due at the time that `Session::alarm` gives, and harmless
+    /// before.
     Alarm,
 }
 

@@ -131,7 +131,7 @@ impl Session {
             return;
         }
         self.needs_renewal |= plan == Plan::Renew;
-        self.spawn_successor_if_due();
+
         self.reply();
     }
 

@@ -245,7 +245,14 @@ pub fn remapped_rows(device: &Device) -> Outcome<RemappedRows> {
     })
 }
 
-pub fn fabric_ready_v3(device: &Device) -> Outcome<bool> {
+/// What a card says of its fabric.
+pub struct Fabric {
+    pub state: u32,
+    pub status: Outcome<()>,
+    pub is_unhealthy: bool,
+}
+
+pub fn fabric_v3(device: &Device) -> Outcome<Fabric> {
     // SAFETY: see the top of this file. The struct holds only numbers, and says its own size.
     let info = unsafe {
         let mut info: sys::nvmlGpuFabricInfo_v3_t = mem::zeroed();
@@ -256,30 +263,23 @@ pub fn fabric_ready_v3(device: &Device) -> Outcome<bool> {
         )?;
         info
     };
-    let is_unhealthy =
-        u32::from(info.healthSummary) == sys::NVML_GPU_FABRIC_HEALTH_SUMMARY_UNHEALTHY;
-    Ok(fabric_has_started(info.state, info.status)? && !is_unhealthy)
+    Ok(Fabric {
+        state: info.state.into(),
+        status: nvml_try(info.status),
+        is_unhealthy: u32::from(info.healthSummary)
+            == sys::NVML_GPU_FABRIC_HEALTH_SUMMARY_UNHEALTHY,
+    })
 }
 
 /// This version does not tell the fabric's health.
-pub fn fabric_ready_v1(device: &Device) -> Outcome<bool> {
+pub fn fabric_v1(device: &Device) -> Outcome<Fabric> {
     // SAFETY: see the top of this file.
     let info = unsafe { get!(device, nvmlDeviceGetGpuFabricInfo()) }?;
-    fabric_has_started(info.state, info.status)
-}
-
-fn fabric_has_started(state: u8, status: sys::nvmlReturn_t) -> Outcome<bool> {
-    match u32::from(state) {
-        sys::NVML_GPU_FABRIC_STATE_NOT_STARTED | sys::NVML_GPU_FABRIC_STATE_IN_PROGRESS => {
-            Ok(false)
-        }
-        sys::NVML_GPU_FABRIC_STATE_COMPLETED => match nvml_try(status) {
-            Ok(()) => Ok(true),
-            Err(NvmlError::NotSupported) => Err(NvmlError::NotSupported),
-            Err(_) => Ok(false),
-        },
-        _ => Err(NvmlError::NotSupported),
-    }
+    Ok(Fabric {
+        state: info.state.into(),
+        status: nvml_try(info.status),
+        is_unhealthy: false,
+    })
 }
 
 pub fn is_vgpu(device: &Device) -> Outcome<bool> {

@@ -1,6 +1,7 @@
 //! Reads what a card's verdict needs.
 
 use nvml_wrapper::{Device, error::NvmlError};
+use nvml_wrapper_sys::bindings as sys;
 
 use super::{
     calls::{self, ListVersion, Listing, ProcessList, Text},
@@ -54,7 +55,8 @@ impl EvidenceReader<'_> {
             recovery_action: self.recovery_action(),
             compute_mode: self.compute_mode(),
             mig: self.mig(),
-            // This changes most often, so it is read last. On a slow driver it is then the freshest.
+            // This changes most often, so it is read last. On a slow driver it is then the
+            // freshest.
             usage: self.usage(device),
             reset_demanded: probe.reset_demanded(),
         }
@@ -85,9 +87,21 @@ impl EvidenceReader<'_> {
     }
 
     fn fabric_ready(&self) -> Reading<bool> {
-        let newer = || missing_if_unsupported(calls::fabric_ready_v3(self.device));
-        self.probe
-            .call_any_version(&[&newer, &|| calls::fabric_ready_v1(self.device)])
+        let newer = || missing_if_unsupported(calls::fabric_v3(self.device));
+        let fabric = self
+            .probe
+            .call_any_version(&[&newer, &|| calls::fabric_v1(self.device)])?;
+        match fabric.state {
+            sys::NVML_GPU_FABRIC_STATE_NOT_STARTED | sys::NVML_GPU_FABRIC_STATE_IN_PROGRESS => {
+                Ok(false)
+            }
+            sys::NVML_GPU_FABRIC_STATE_COMPLETED => match fabric.status {
+                Ok(()) => Ok(!fabric.is_unhealthy),
+                Err(NvmlError::NotSupported) => Err(Gap::Unsupported),
+                Err(_) => Ok(false),
+            },
+            _ => Err(Gap::Unsupported),
+        }
     }
 
     fn recovery_action(&self) -> Reading<RecoveryAction> {

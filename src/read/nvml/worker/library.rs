@@ -85,7 +85,8 @@ impl Library {
             .ok()
     }
 
-    /// After an upgrade, a library that is already loaded goes on working while every new job fails.
+    /// After an upgrade, a library that is already loaded goes on working while every new job
+    /// fails.
     pub fn check_is_current(&self, probe: &Probe) -> Result<(), Failure> {
         if let Some(file) = &self.file
             && file_stamp(&file.path) != file.stamp

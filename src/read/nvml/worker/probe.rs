@@ -1,5 +1,5 @@
-//! Makes the NVML calls of one task. It tells the parent that calls are returning, and remembers the
-//! errors which say more than that one call has failed.
+//! Makes the NVML calls of one task. It tells the parent that calls are returning, and remembers
+//! the errors which say more than that one call has failed.
 
 use std::{
     cell::Cell,
