@@ -14,7 +14,7 @@ use nix::sys::{prctl, signal::Signal};
 use super::{
     crash, device_files, library::Library, parent, probe::Probe, task::Cards, threads::Threads,
 };
-use crate::read::nvml::protocol::{Options, ReadRequest, Report, Request, TaskId};
+use crate::read::nvml::protocol::{Options, ReadRequest, Report, Request, TaskId, encode};
 
 static CARDS: OnceLock<Cards> = OnceLock::new();
 static THREADS: Threads = Threads::new();
@@ -29,7 +29,7 @@ pub fn main() -> ! {
     let mut cancel_flags: BTreeMap<TaskId, Weak<AtomicBool>> = BTreeMap::new();
     for line in io::stdin().lock().lines().map_while(Result::ok) {
         match (serde_json::from_str(&line), CARDS.get()) {
-            (Ok(Request::Start(options)), None) => THREADS.run(|| start(options)),
+            (Ok(Request::Start(options)), None) => THREADS.run(|| encode(&start(options))),
             (Ok(Request::Read(request)), Some(cards)) => {
                 let cancelled = Arc::new(AtomicBool::new(false));
                 cancel_flags.retain(|_, flag| flag.strong_count() > 0);
@@ -43,7 +43,7 @@ pub fn main() -> ! {
             }
             (Ok(Request::TryDeviceFile(address)), Some(cards)) => THREADS.run(move || {
                 let file = device_files::try_card(cards.library.root(), address);
-                Report::DeviceFile(address, file)
+                encode(&Report::DeviceFile(address, file))
             }),
             (Ok(Request::Ping), _) => parent::report(Report::Pong),
             _ => break,
@@ -73,9 +73,10 @@ fn start(options: Options) -> Report {
     }
 }
 
-fn read_card(cards: &'static Cards, request: &ReadRequest, cancelled: Arc<AtomicBool>) -> Report {
+fn read_card(cards: &'static Cards, request: &ReadRequest, cancelled: Arc<AtomicBool>) -> Vec<u8> {
+    let probe = Probe::new(request.task, cancelled);
     crash::set_card(Some(request.task.card));
-    let last = cards.run_task(request, &Probe::new(request.task, cancelled));
+    cards.run_task(request, &probe);
     crash::set_card(None);
-    Report::Task(request.task, last)
+    probe.into_unsent()
 }

@@ -16,8 +16,12 @@ static SOCKET: LazyLock<Mutex<File>> = LazyLock::new(|| {
 
 /// Ends the worker if the parent is gone.
 pub fn report(message: Report) {
-    let line = protocol::encode(&message);
-    if lock(&SOCKET).write_all(&line).is_err() {
+    send(&protocol::encode(&message));
+}
+
+/// Sends reports that are already encoded. Ends the worker if the parent is gone.
+pub fn send(lines: &[u8]) {
+    if lock(&SOCKET).write_all(lines).is_err() {
         exit(0);
     }
 }

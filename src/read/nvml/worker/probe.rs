@@ -2,7 +2,7 @@
 //! the errors which say more than that one call has failed.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     model::{Gap, NvmlStatus, Reading},
-    read::nvml::protocol::{HEARTBEAT, Progress, Report, TaskId},
+    read::nvml::protocol::{self, HEARTBEAT, Progress, Report, TaskId},
 };
 
 /// One of several versions of an NVML call.
@@ -29,6 +29,8 @@ pub struct Probe {
     cancelled: Arc<AtomicBool>,
     /// A cancellation makes the calls that follow fail without being made.
     skips_calls_when_cancelled: Cell<bool>,
+    /// Reports go out together before the next call, because each write wakes the parent.
+    unsent: RefCell<Vec<u8>>,
     last_report: Cell<Instant>,
     card_is_lost: Cell<bool>,
     reset_demanded: Cell<bool>,
@@ -41,6 +43,7 @@ impl Probe {
             task,
             cancelled,
             skips_calls_when_cancelled: Cell::new(false),
+            unsent: RefCell::default(),
             last_report: Cell::new(Instant::now()),
             card_is_lost: Cell::new(false),
             reset_demanded: Cell::new(false),
@@ -49,8 +52,21 @@ impl Probe {
     }
 
     pub fn report(&self, progress: Progress) {
-        parent::report(Report::Task(self.task, progress));
-        self.last_report.set(Instant::now());
+        let line = protocol::encode(&Report::Task(self.task, progress));
+        self.unsent.borrow_mut().extend(line);
+    }
+
+    /// Ends the task, and returns the encoded reports that the caller is still to send.
+    pub fn into_unsent(self) -> Vec<u8> {
+        self.unsent.into_inner()
+    }
+
+    fn send_reports(&self) {
+        let lines = self.unsent.take();
+        if !lines.is_empty() {
+            parent::send(&lines);
+            self.last_report.set(Instant::now());
+        }
     }
 
     pub fn is_cancelled(&self) -> bool {
@@ -84,9 +100,11 @@ impl Probe {
             // The result is thrown away, so any error will do that says nothing about the card.
             return Err(NvmlError::Timeout);
         }
+        self.send_reports();
         let outcome = call();
         if self.last_report.get().elapsed() >= HEARTBEAT {
             self.report(Progress::Alive);
+            self.send_reports();
         }
         outcome
     }

@@ -58,33 +58,23 @@ impl Cards {
         }
     }
 
-    /// Returns the last message of the task, which the caller is to report.
-    pub fn run_task(&'static self, request: &ReadRequest, probe: &Probe) -> Progress {
+    pub fn run_task(&'static self, request: &ReadRequest, probe: &Probe) {
         match self.take_steps(request, probe) {
-            Ok(last) => last,
-            Err(Interruption::Cancelled) => Progress::Abandoned,
-            Err(Interruption::Refused(gap)) => Progress::Refused(gap),
+            Ok(()) => {}
+            Err(Interruption::Cancelled) => probe.report(Progress::Abandoned),
+            Err(Interruption::Refused(gap)) => probe.report(Progress::Refused(gap)),
             Err(Interruption::Outdated(failure)) => {
                 parent::report(Report::Outdated(failure));
-                Progress::Abandoned
+                probe.report(Progress::Abandoned);
             }
         }
     }
 
-    fn take_steps(
-        &'static self,
-        request: &ReadRequest,
-        probe: &Probe,
-    ) -> Result<Progress, Interruption> {
+    fn take_steps(&'static self, request: &ReadRequest, probe: &Probe) -> Result<(), Interruption> {
         let card = self.open_card(request, probe)?;
-        // Each result is reported when the next step begins, because the last is for the caller.
-        let mut unreported = None;
-        for step in &request.steps {
-            if let Some(result) = unreported.take() {
-                probe.report(result);
-                if probe.is_cancelled() {
-                    return Err(Interruption::Cancelled);
-                }
+        for (position, step) in request.steps.iter().enumerate() {
+            if position > 0 && probe.is_cancelled() {
+                return Err(Interruption::Cancelled);
             }
             let result = match step {
                 Step::Evidence => self.read_evidence(&card, probe),
@@ -94,9 +84,9 @@ impl Cards {
                 }
             };
             check_for_loss(probe)?;
-            unreported = Some(result.ok_or(Interruption::Cancelled)?);
+            probe.report(result.ok_or(Interruption::Cancelled)?);
         }
-        unreported.ok_or(Interruption::Cancelled)
+        Ok(())
     }
 
     /// Gets the card's handle, and reports its identity if the parent may not have it.

@@ -9,10 +9,9 @@ use std::{
 };
 
 use super::parent::{self, lock};
-use crate::read::nvml::protocol::Report;
 
-/// A job returns its last report.
-type Job = Box<dyn FnOnce() -> Report + Send>;
+/// A job returns its last reports, encoded.
+type Job = Box<dyn FnOnce() -> Vec<u8> + Send>;
 
 pub struct Threads(Mutex<Pool>);
 
@@ -29,7 +28,7 @@ impl Threads {
         }))
     }
 
-    pub fn run(&'static self, job: impl FnOnce() -> Report + Send + 'static) {
+    pub fn run(&'static self, job: impl FnOnce() -> Vec<u8> + Send + 'static) {
         let idle = lock(&self.0).idle.pop();
         let thread = idle.unwrap_or_else(|| self.spawn());
         thread
@@ -48,10 +47,10 @@ impl Threads {
         lock(&self.0).count += 1;
         thread::spawn(move || {
             for job in jobs {
-                let last_report = job();
-                // The report may prompt the next job, which must find this thread idle.
+                let last_reports = job();
+                // The reports may prompt the next job, which must find this thread idle.
                 lock(&self.0).idle.push(own_sender.clone());
-                parent::report(last_report);
+                parent::send(&last_reports);
             }
         });
         sender
