@@ -7,9 +7,9 @@ use tokio::{sync::watch, time::Instant};
 use crate::model::{Answer, Driver, Gap, Health, Sample, Snapshot, Source};
 
 #[derive(Clone)]
-pub struct Draft(watch::Sender<Progress>);
+pub struct Draft(watch::Sender<DraftState>);
 
-struct Progress {
+struct DraftState {
     sample: Sample,
     /// How long the sample may take. A request that joins it can raise this.
     limit: Duration,
@@ -27,7 +27,7 @@ enum DriverStage {
 
 impl Draft {
     pub fn new(sample: Sample, limit: Duration) -> Self {
-        Self(watch::Sender::new(Progress {
+        Self(watch::Sender::new(DraftState {
             sample,
             limit,
             driver: DriverStage::NotBegun,
@@ -40,13 +40,13 @@ impl Draft {
     }
 
     pub fn write(&self, change: impl FnOnce(&mut Sample)) {
-        self.change(|progress| change(&mut progress.sample));
+        self.change(|state| change(&mut state.sample));
     }
 
     /// Only the end of the sample wakes those who wait for it.
-    fn change(&self, change: impl FnOnce(&mut Progress)) {
-        self.0.send_if_modified(|progress| {
-            change(progress);
+    fn change(&self, change: impl FnOnce(&mut DraftState)) {
+        self.0.send_if_modified(|state| {
+            change(state);
             false
         });
     }
@@ -60,11 +60,11 @@ impl Draft {
     }
 
     pub fn raise_limit(&self, limit: Duration) {
-        self.change(|progress| progress.limit = progress.limit.max(limit));
+        self.change(|state| state.limit = state.limit.max(limit));
     }
 
     pub fn begin_driver(&self) {
-        self.change(|progress| progress.driver = DriverStage::BeingRead);
+        self.change(|state| state.driver = DriverStage::BeingRead);
     }
 
     pub fn is_reading_driver(&self) -> bool {
@@ -72,9 +72,9 @@ impl Draft {
     }
 
     pub fn store_driver(&self, driver: Driver, duration: Duration) {
-        self.change(|progress| {
-            set_driver(&mut progress.sample, driver, duration);
-            progress.driver = DriverStage::Stored;
+        self.change(|state| {
+            set_driver(&mut state.sample, driver, duration);
+            state.driver = DriverStage::Stored;
         });
     }
 
@@ -91,8 +91,7 @@ impl Draft {
     }
 
     pub fn finish(&self, snapshot: Arc<Snapshot>) {
-        self.0
-            .send_modify(|progress| progress.finished = Some(snapshot));
+        self.0.send_modify(|state| state.finished = Some(snapshot));
     }
 
     pub fn is_finished(&self) -> bool {
@@ -100,13 +99,13 @@ impl Draft {
     }
 
     pub async fn finished(&self) -> Arc<Snapshot> {
-        let mut progress = self.0.subscribe();
+        let mut state = self.0.subscribe();
         loop {
-            if let Some(snapshot) = &progress.borrow_and_update().finished {
+            if let Some(snapshot) = &state.borrow_and_update().finished {
                 return snapshot.clone();
             }
             // This fails only when the sender is gone, and `self` is the sender.
-            let _ = progress.changed().await;
+            let _ = state.changed().await;
         }
     }
 }

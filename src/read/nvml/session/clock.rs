@@ -3,6 +3,9 @@
 //! A call that is open while the exporter is stopped or its machine is paused has not been slow.
 //! To notice that, the clock never sleeps long while it waits for something. If it then wakes much
 //! later than it asked to, the process was not running in between.
+//!
+//! The session keeps no list of timers. Each step asks anew about every deadline that it depends
+//! on, and asking about one that has not come sets the alarm.
 
 use std::{cell::Cell, time::Duration};
 

@@ -21,6 +21,9 @@ const LONGEST_START_RETRY: Duration = Duration::from_secs(8);
 /// After a hung call is given up, the card is left alone for this long, so that it can be reset.
 const HUNG_CARD_PAUSE: Duration = Duration::from_secs(3);
 
+/// If a worker with a call this old cannot be killed, that call is taken to be the reason.
+const MAY_BE_STUCK_AFTER: Duration = Duration::from_millis(250);
+
 #[derive(Debug)]
 pub struct Session {
     pub(super) config: Config,
@@ -213,7 +216,7 @@ impl Session {
         let hung = unfinished
             .iter()
             .filter(|task| matches!(task.state, TaskState::Hung | TaskState::Retrying));
-        let is_overdue = |task: &Task| self.now() >= task.last_heard + self.clock.longest_sleep();
+        let is_overdue = |task: &Task| self.now() >= task.last_heard + MAY_BE_STUCK_AFTER;
         let worker = StoppingWorker {
             may_be_held_by_card: unfinished.iter().any(is_overdue) || !open_device_files.is_empty(),
             open_device_files,

@@ -28,12 +28,12 @@ pub struct Cards {
     pub library: Library,
     pub xids: XidWatch,
 
-    known: Mutex<BTreeMap<NvmlIndex, Arc<Card>>>,
+    known: Mutex<BTreeMap<NvmlIndex, Arc<IdentifiedCard>>>,
 }
 
 /// A card that this worker has identified. Its locks are never held during a call, because another
 /// task of the same card may be running.
-struct Card {
+struct IdentifiedCard {
     device: Device<'static>,
     completeness: Completeness,
     facts: Mutex<Facts>,
@@ -90,7 +90,11 @@ impl Cards {
     }
 
     /// Gets the card's handle, and reports its identity if the parent may not have it.
-    fn open_card(&self, request: &ReadRequest, probe: &Probe) -> Result<Arc<Card>, Interruption> {
+    fn open_card(
+        &self,
+        request: &ReadRequest,
+        probe: &Probe,
+    ) -> Result<Arc<IdentifiedCard>, Interruption> {
         let index = request.task.card;
         let known = lock(&self.known).get(&index).cloned();
         // A task without evidence follows one that has just checked the library and the handle.
@@ -130,7 +134,7 @@ impl Cards {
         device: Device<'static>,
         remembered: &[Facts],
         probe: &Probe,
-    ) -> Result<Card, Interruption> {
+    ) -> Result<IdentifiedCard, Interruption> {
         let identified = identity::identify(&self.library, &device, probe, remembered);
         if let Ok((facts, completeness)) = &identified {
             probe.report(Progress::Identified(facts.identity.clone()));
@@ -140,7 +144,7 @@ impl Cards {
         }
         check_for_loss(probe)?;
         let (facts, completeness) = identified.map_err(Interruption::Refused)?;
-        Ok(Card {
+        Ok(IdentifiedCard {
             device,
             completeness,
             facts: Mutex::new(facts),
@@ -150,7 +154,7 @@ impl Cards {
     }
 
     /// Returns `None` if the task was cancelled meanwhile.
-    fn read_evidence(&self, card: &Card, probe: &Probe) -> Option<Progress> {
+    fn read_evidence(&self, card: &IdentifiedCard, probe: &Probe) -> Option<Progress> {
         let nvlinks = card.read_nvlinks(probe)?;
         let reader = EvidenceReader {
             library: &self.library,
@@ -163,7 +167,7 @@ impl Cards {
         Some(Progress::Evidence(Box::new(evidence?)))
     }
 
-    fn watch_xids(&'static self, card: &Card, probe: &Probe) -> Progress {
+    fn watch_xids(&'static self, card: &IdentifiedCard, probe: &Probe) -> Progress {
         let uuid = lock(&card.facts).identity.uuid.clone();
         if let Some(uuid) = uuid {
             self.xids.add(&card.device, uuid, probe);
@@ -172,7 +176,7 @@ impl Cards {
     }
 }
 
-impl Card {
+impl IdentifiedCard {
     /// Returns `None` if the task was cancelled meanwhile.
     fn read_nvlinks(&self, probe: &Probe) -> Option<Reading<Vec<LinkEnd>>> {
         if *lock(&self.lacks_nvlinks) {
