@@ -55,7 +55,11 @@ fn a_crash_that_names_its_card_needs_no_worker_for_each_of_the_others() {
     machine.driver("log=1");
     let scrape = machine.metrics("");
     assert_eq!(scrape.verdicts(), [OK, UNREADABLE, OK, OK, OK, OK, OK, OK]);
-    assert_eq!(machine.calls(-1, "init"), 2);
+    assert_eq!(
+        machine.calls(-1, "init"),
+        3,
+        "the first worker, its successor and card 1's own"
+    );
 }
 
 #[test]

@@ -82,6 +82,8 @@ pub struct ReadRequest {
     /// If this is given, the worker is to report the card's identity first, even if it has done so
     /// before. It holds what earlier workers have learned of the cards that this one may be.
     pub identify: Option<Vec<Facts>>,
+    /// No report is to be held back, so that the parent knows at which step a crash came.
+    pub report_at_once: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ use topo_exporter::{
     model::{Answer, Binding, Bus, Claims, NvmlStatus, Sample, Snapshot, Versions},
     read::nvml::{
         protocol::{Failure, Progress, Report, Request, Step, TaskId},
-        session::{Action, Config, Death, Event, Session, WorkerId},
+        session::{Action, Config, Death, Event, Plan, Session, WorkerId},
     },
     sampler::{SessionMode, plan},
 };
@@ -51,7 +51,9 @@ enum Happening {
     Kill,
     StartEnds(WorkerId),
     RunTask(WorkerId, TaskId),
-    Deliver(Event),
+    Pong(WorkerId),
+    Reap(WorkerId),
+    EndSample(Plan),
 }
 
 enum Sampler {
@@ -159,12 +161,12 @@ impl World<'_> {
             }
             Happening::StartEnds(id) => self.end_start(id),
             Happening::RunTask(id, task) => self.run_task(id, task),
-            Happening::Deliver(event) => {
-                if matches!(event, Event::Reaped(_)) {
-                    self.stopping_workers -= 1;
-                }
-                self.step(event);
+            Happening::Pong(id) => self.step(Event::Report(id, Report::Pong)),
+            Happening::Reap(id) => {
+                self.stopping_workers -= 1;
+                self.step(Event::Reaped(id));
             }
+            Happening::EndSample(plan) => self.step(Event::EndSample(plan)),
         }
     }
 
@@ -216,10 +218,7 @@ impl World<'_> {
                     task.is_cancelled = true;
                 }
             }
-            Request::Ping => self.schedule(
-                self.now,
-                Happening::Deliver(Event::Report(id, Report::Pong)),
-            ),
+            Request::Ping => self.schedule(self.now, Happening::Pong(id)),
             other => panic!("the session sent {other:?}"),
         }
     }
@@ -231,7 +230,7 @@ impl World<'_> {
         let in_kernel_until = worker.tasks.values().map(|task| task.in_kernel_until).max();
         let gone_at = self.now.max(in_kernel_until.unwrap_or_default()) + self.history.exit_time;
         self.stopping_workers += 1;
-        self.schedule(gone_at, Happening::Deliver(Event::Reaped(id)));
+        self.schedule(gone_at, Happening::Reap(id));
     }
 
     fn die(&mut self, id: WorkerId, death: Death) {
@@ -351,7 +350,7 @@ impl World<'_> {
                     learned,
                 });
                 self.sampler = Sampler::Ending;
-                self.schedule(self.now, Happening::Deliver(Event::EndSample(plan)));
+                self.schedule(self.now, Happening::EndSample(plan));
             }
             Sampler::Ending => {
                 let last = self.record.scrapes.last().unwrap();

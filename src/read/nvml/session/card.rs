@@ -27,7 +27,7 @@ const LONGEST_EXPECTED_CALL: Duration = Duration::from_secs(10);
 /// Why a step of a card is not trusted. Any trouble isolates the card in a worker of its own.
 #[derive(Clone, Copy, Debug)]
 pub enum Trouble {
-    /// It was being read when a worker crashed, as perhaps were other cards.
+    /// It was being read when a worker crashed. It may be another card or step that did it.
     Suspected,
     Crashes(Backoff),
     Hangs {

@@ -311,6 +311,7 @@ impl Session {
             last_heard: now,
             longest_call: Duration::ZERO,
         });
+        let report_at_once = card.needs_isolation();
         let identify = if card.identified_by == Some(id) {
             None
         } else {
@@ -322,6 +323,7 @@ impl Session {
                 task,
                 steps,
                 identify,
+                report_at_once,
             }),
         ));
     }

@@ -230,17 +230,18 @@ impl Session {
             return self.fail_start(id, failure);
         }
 
-        let tasks = self.clear_away(id);
-        let culprit = match (role, death) {
-            (Role::Isolating(index), _) | (_, Death::CrashedOn(index)) => Some(index),
-            _ => None,
-        };
-        match culprit {
-            Some(index) if tasks.iter().any(|task| task.id.card == index) => {
-                self.blame(index, &tasks)
-            }
-            _ => self.suspect(&tasks),
+        let mut tasks = self.clear_away(id);
+        if let Role::Isolating(index) = role {
+            return self.blame(index, &tasks);
         }
+        // Even a crash that names its card does not tell the step, since reports may have been
+        // lost.
+        if let Death::CrashedOn(index) = death
+            && tasks.iter().any(|task| task.id.card == index)
+        {
+            tasks.retain(|task| task.id.card == index);
+        }
+        self.suspect(&tasks);
     }
 
     /// Stops what is left of a worker that has died, and returns its unfinished tasks.
@@ -265,7 +266,7 @@ impl Session {
     fn blame(&mut self, index: NvmlIndex, tasks: &[Task]) {
         let now = self.now();
         let mut is_news = false;
-        for task in tasks.iter().filter(|task| task.id.card == index) {
+        for task in tasks {
             is_news |= self.card_mut(index).record_crash(task, now);
         }
         if is_news {

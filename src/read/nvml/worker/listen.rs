@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    io::{self, BufRead},
     sync::{
         Arc, OnceLock, Weak,
         atomic::{AtomicBool, Ordering},
@@ -12,9 +11,14 @@ use std::{
 use nix::sys::{prctl, signal::Signal};
 
 use super::{
-    crash, device_files, library::Library, parent, probe::Probe, task::Cards, threads::Threads,
+    crash, device_files,
+    library::Library,
+    parent::{self, Requests},
+    probe::Probe,
+    task::Cards,
+    threads::Threads,
 };
-use crate::read::nvml::protocol::{Options, ReadRequest, Report, Request, TaskId, encode};
+use crate::read::nvml::protocol::{Options, ReadRequest, Report, Request, TaskId};
 
 static CARDS: OnceLock<Cards> = OnceLock::new();
 static THREADS: Threads = Threads::new();
@@ -27,25 +31,27 @@ pub fn main() -> ! {
 
     // Each running task owns a flag by which it can be cancelled.
     let mut cancel_flags: BTreeMap<TaskId, Weak<AtomicBool>> = BTreeMap::new();
-    for line in io::stdin().lock().lines().map_while(Result::ok) {
-        match (serde_json::from_str(&line), CARDS.get()) {
-            (Ok(Request::Start(options)), None) => THREADS.run(|| encode(&start(options))),
-            (Ok(Request::Read(request)), Some(cards)) => {
+    let mut requests = Requests::new();
+    while let Some(request) = requests.receive() {
+        match (request, CARDS.get()) {
+            (Request::Start(options), None) => THREADS.run(|| parent::report(start(options))),
+            (Request::Read(request), Some(cards)) => {
                 let cancelled = Arc::new(AtomicBool::new(false));
                 cancel_flags.retain(|_, flag| flag.strong_count() > 0);
                 cancel_flags.insert(request.task, Arc::downgrade(&cancelled));
+                requests.hold_reports();
                 THREADS.run(move || read_card(cards, &request, cancelled));
             }
-            (Ok(Request::Cancel(task)), _) => {
+            (Request::Cancel(task), _) => {
                 if let Some(cancelled) = cancel_flags.get(&task).and_then(Weak::upgrade) {
                     cancelled.store(true, Ordering::Relaxed);
                 }
             }
-            (Ok(Request::TryDeviceFile(address)), Some(cards)) => THREADS.run(move || {
+            (Request::TryDeviceFile(address), Some(cards)) => THREADS.run(move || {
                 let file = device_files::try_card(cards.library.root(), address);
-                encode(&Report::DeviceFile(address, file))
+                parent::report(Report::DeviceFile(address, file));
             }),
-            (Ok(Request::Ping), _) => parent::report(Report::Pong),
+            (Request::Ping, _) => parent::report(Report::Pong),
             _ => break,
         }
     }
@@ -73,10 +79,8 @@ fn start(options: Options) -> Report {
     }
 }
 
-fn read_card(cards: &'static Cards, request: &ReadRequest, cancelled: Arc<AtomicBool>) -> Vec<u8> {
-    let probe = Probe::new(request.task, cancelled);
+fn read_card(cards: &'static Cards, request: &ReadRequest, cancelled: Arc<AtomicBool>) {
     crash::set_card(Some(request.task.card));
-    cards.run_task(request, &probe);
+    cards.run_task(request, &Probe::new(request, cancelled));
     crash::set_card(None);
-    probe.into_unsent()
 }

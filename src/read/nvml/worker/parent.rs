@@ -1,28 +1,112 @@
-//! The worker's way of talking to its parent, and of ending.
+//! The worker's connection to its parent, and its way of ending.
+//!
+//! Each write wakes the parent, which costs more than most NVML calls do. So the reports of a read
+//! are held back for its first few milliseconds, in which a sound driver finishes it.
 
 use std::{
-    fs::File,
-    io::{self, Write},
-    os::fd::AsFd,
+    io::{self, BufRead, BufReader, Write},
+    os::{fd::AsFd, unix::net::UnixStream},
     sync::{LazyLock, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
 };
 
-use crate::read::nvml::protocol::{self, Report};
+use crate::read::nvml::protocol::{self, Report, Request};
 
-static SOCKET: LazyLock<Mutex<File>> = LazyLock::new(|| {
+/// No report is held back for more than twice this time.
+const HOLDING_TIME: Duration = Duration::from_millis(10);
+
+static SOCKET: LazyLock<UnixStream> = LazyLock::new(|| {
     let socket = io::stdin().as_fd().try_clone_to_owned();
-    Mutex::new(socket.unwrap_or_else(|_| exit(1)).into())
+    socket.unwrap_or_else(|_| exit(1)).into()
 });
 
-/// Ends the worker if the parent is gone.
-pub fn report(message: Report) {
-    send(&protocol::encode(&message));
+static OUTBOX: Mutex<Outbox> = Mutex::new(Outbox {
+    lines: Vec::new(),
+    is_holding: false,
+});
+
+struct Outbox {
+    lines: Vec<u8>,
+    is_holding: bool,
 }
 
-/// Sends reports that are already encoded. Ends the worker if the parent is gone.
-pub fn send(lines: &[u8]) {
-    if lock(&SOCKET).write_all(lines).is_err() {
-        exit(0);
+impl Outbox {
+    /// Ends the worker if the parent is gone.
+    fn send(&mut self) {
+        if (&*SOCKET).write_all(&self.lines).is_err() {
+            exit(0);
+        }
+        self.lines.clear();
+    }
+}
+
+/// Sends a report at once, after any that were held back.
+pub fn report(message: Report) {
+    report_soon(message);
+    flush();
+}
+
+/// Sends a report at once, unless a read has just begun.
+pub fn report_soon(message: Report) {
+    let line = protocol::encode(&message);
+    let mut outbox = lock(&OUTBOX);
+    outbox.lines.extend(line);
+    if !outbox.is_holding {
+        outbox.send();
+    }
+}
+
+/// Sends the reports that were held back.
+pub fn flush() {
+    lock(&OUTBOX).send();
+}
+
+/// The parent's requests. Waiting for the next one also ends the holding of reports in time.
+pub struct Requests {
+    reader: BufReader<&'static UnixStream>,
+    holding_since: Option<Instant>,
+}
+
+impl Requests {
+    pub fn new() -> Self {
+        Self {
+            reader: BufReader::new(&SOCKET),
+            holding_since: None,
+        }
+    }
+
+    /// Call this when a read is about to begin.
+    pub fn hold_reports(&mut self) {
+        if self.holding_since.is_none() && SOCKET.set_read_timeout(Some(HOLDING_TIME)).is_ok() {
+            self.holding_since = Some(Instant::now());
+            lock(&OUTBOX).is_holding = true;
+        }
+    }
+
+    /// Returns `None` once the parent has closed the socket.
+    pub fn receive(&mut self) -> Option<Request> {
+        let mut line = Vec::new();
+        loop {
+            if self
+                .holding_since
+                .is_some_and(|since| since.elapsed() >= HOLDING_TIME)
+            {
+                self.stop_holding();
+            }
+            match self.reader.read_until(b'\n', &mut line) {
+                Ok(_) => return serde_json::from_slice(&line).ok(),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.stop_holding(),
+                Err(_) => return None,
+            }
+        }
+    }
+
+    fn stop_holding(&mut self) {
+        self.holding_since = None;
+        let _ = SOCKET.set_read_timeout(None);
+        let mut outbox = lock(&OUTBOX);
+        outbox.is_holding = false;
+        outbox.send();
     }
 }
 

@@ -2,7 +2,7 @@
 //! the errors which say more than that one call has failed.
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::Cell,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     model::{Gap, NvmlStatus, Reading},
-    read::nvml::protocol::{self, HEARTBEAT, Progress, Report, TaskId},
+    read::nvml::protocol::{HEARTBEAT, Progress, ReadRequest, Report, TaskId},
 };
 
 /// One of several versions of an NVML call.
@@ -26,11 +26,10 @@ pub type Version<'a, T> = &'a dyn Fn() -> Outcome<T>;
 
 pub struct Probe {
     task: TaskId,
+    report_at_once: bool,
     cancelled: Arc<AtomicBool>,
     /// A cancellation makes the calls that follow fail without being made.
     skips_calls_when_cancelled: Cell<bool>,
-    /// Reports go out together before the next call, because each write wakes the parent.
-    unsent: RefCell<Vec<u8>>,
     last_report: Cell<Instant>,
     card_is_lost: Cell<bool>,
     reset_demanded: Cell<bool>,
@@ -38,12 +37,12 @@ pub struct Probe {
 }
 
 impl Probe {
-    pub fn new(task: TaskId, cancelled: Arc<AtomicBool>) -> Self {
+    pub fn new(request: &ReadRequest, cancelled: Arc<AtomicBool>) -> Self {
         Self {
-            task,
+            task: request.task,
+            report_at_once: request.report_at_once,
             cancelled,
             skips_calls_when_cancelled: Cell::new(false),
-            unsent: RefCell::default(),
             last_report: Cell::new(Instant::now()),
             card_is_lost: Cell::new(false),
             reset_demanded: Cell::new(false),
@@ -52,21 +51,13 @@ impl Probe {
     }
 
     pub fn report(&self, progress: Progress) {
-        let line = protocol::encode(&Report::Task(self.task, progress));
-        self.unsent.borrow_mut().extend(line);
-    }
-
-    /// Ends the task, and returns the encoded reports that the caller is still to send.
-    pub fn into_unsent(self) -> Vec<u8> {
-        self.unsent.into_inner()
-    }
-
-    fn send_reports(&self) {
-        let lines = self.unsent.take();
-        if !lines.is_empty() {
-            parent::send(&lines);
-            self.last_report.set(Instant::now());
+        let report = Report::Task(self.task, progress);
+        if self.report_at_once {
+            parent::report(report);
+        } else {
+            parent::report_soon(report);
         }
+        self.last_report.set(Instant::now());
     }
 
     pub fn is_cancelled(&self) -> bool {
@@ -100,11 +91,9 @@ impl Probe {
             // The result is thrown away, so any error will do that says nothing about the card.
             return Err(NvmlError::Timeout);
         }
-        self.send_reports();
         let outcome = call();
         if self.last_report.get().elapsed() >= HEARTBEAT {
             self.report(Progress::Alive);
-            self.send_reports();
         }
         outcome
     }

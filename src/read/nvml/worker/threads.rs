@@ -10,8 +10,7 @@ use std::{
 
 use super::parent::{self, lock};
 
-/// A job returns its last reports, encoded.
-type Job = Box<dyn FnOnce() -> Vec<u8> + Send>;
+type Job = Box<dyn FnOnce() + Send>;
 
 pub struct Threads(Mutex<Pool>);
 
@@ -28,7 +27,7 @@ impl Threads {
         }))
     }
 
-    pub fn run(&'static self, job: impl FnOnce() -> Vec<u8> + Send + 'static) {
+    pub fn run(&'static self, job: impl FnOnce() + Send + 'static) {
         let idle = lock(&self.0).idle.pop();
         let thread = idle.unwrap_or_else(|| self.spawn());
         thread
@@ -47,10 +46,11 @@ impl Threads {
         lock(&self.0).count += 1;
         thread::spawn(move || {
             for job in jobs {
-                let last_reports = job();
-                // The reports may prompt the next job, which must find this thread idle.
+                job();
+                // The reports that were held back may prompt the next job, which should find this
+                // thread idle.
                 lock(&self.0).idle.push(own_sender.clone());
-                parent::send(&last_reports);
+                parent::flush();
             }
         });
         sender
