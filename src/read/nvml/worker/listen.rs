@@ -1,4 +1,4 @@
-//! The main thread of a worker, which hands the parent's requests to other threads.
+//! Receives the parent's requests, and gives each a thread.
 
 use std::{
     collections::BTreeMap,
@@ -6,6 +6,7 @@ use std::{
         Arc, OnceLock, Weak,
         atomic::{AtomicBool, Ordering},
     },
+    thread,
 };
 
 use nix::sys::{prctl, signal::Signal};
@@ -29,36 +30,69 @@ pub fn main() -> ! {
     let _ = prctl::set_name(c"topo-nvml");
     crash::install_handlers();
 
-    // Each running task owns a flag by which it can be cancelled.
-    let mut cancel_flags: BTreeMap<TaskId, Weak<AtomicBool>> = BTreeMap::new();
-    let mut requests = Requests::new();
-    while let Some(request) = requests.receive() {
-        match (request, CARDS.get()) {
-            (Request::Start(options), None) => THREADS.run(|| parent::report(start(options))),
-            (Request::Read(request), Some(cards)) => {
-                let cancelled = Arc::new(AtomicBool::new(false));
-                cancel_flags.retain(|_, flag| flag.strong_count() > 0);
-                cancel_flags.insert(request.task, Arc::downgrade(&cancelled));
-                requests.hold_reports();
-                THREADS.run(move || read_card(cards, &request, cancelled));
-            }
-            (Request::Cancel(task), _) => {
-                if let Some(cancelled) = cancel_flags.get(&task).and_then(Weak::upgrade) {
-                    cancelled.store(true, Ordering::Relaxed);
+    let listener = Listener {
+        requests: Requests::new(),
+        cancel_flags: BTreeMap::new(),
+    };
+    THREADS.run(|| listener.listen());
+    loop {
+        thread::park();
+    }
+}
+
+struct Listener {
+    requests: Requests,
+    /// Each running task owns a flag by which it can be cancelled.
+    cancel_flags: BTreeMap<TaskId, Weak<AtomicBool>>,
+}
+
+impl Listener {
+    fn listen(mut self) {
+        while let Some(request) = self.requests.receive() {
+            match (request, CARDS.get()) {
+                (Request::Start(options), None) => THREADS.run(|| parent::report(start(options))),
+                (Request::Read(request), Some(cards)) => {
+                    let cancelled = self.new_cancel_flag(request.task);
+                    let read = move || read_card(cards, &request, cancelled);
+                    self.requests.hold_reports();
+                    if self.requests.has_more() {
+                        THREADS.run(read);
+                    } else {
+                        // Waking a thread takes as long as many calls. So this one, which is awake,
+                        // takes the last read, and another takes over the listening.
+                        THREADS.run(|| self.listen());
+                        return read();
+                    }
                 }
+                (Request::Cancel(task), _) => {
+                    if let Some(cancelled) = self.cancel_flags.get(&task).and_then(Weak::upgrade) {
+                        cancelled.store(true, Ordering::Relaxed);
+                    }
+                }
+                (Request::TryDeviceFile(address), Some(cards)) => THREADS.run(move || {
+                    let file = device_files::try_card(cards.library.root(), address);
+                    parent::report(Report::DeviceFile(address, file));
+                }),
+                (Request::Ping, _) => parent::report(Report::Pong),
+                _ => break,
             }
-            (Request::TryDeviceFile(address), Some(cards)) => THREADS.run(move || {
-                let file = device_files::try_card(cards.library.root(), address);
-                parent::report(Report::DeviceFile(address, file));
-            }),
-            (Request::Ping, _) => parent::report(Report::Pong),
-            _ => break,
         }
+        shut_down()
     }
 
-    // NVML must not be shut down under a running call. Exiting closes its device files too.
+    fn new_cancel_flag(&mut self, task: TaskId) -> Arc<AtomicBool> {
+        let cancelled = Arc::new(AtomicBool::new(false));
+        self.cancel_flags.retain(|_, flag| flag.strong_count() > 0);
+        self.cancel_flags.insert(task, Arc::downgrade(&cancelled));
+        cancelled
+    }
+}
+
+/// NVML must not be shut down under a running call. Exiting closes its device files too.
+fn shut_down() -> ! {
+    let only_listener_runs = THREADS.count_busy() == 1;
     if let Some(cards) = CARDS.get()
-        && THREADS.all_are_idle()
+        && only_listener_runs
         && !cards.xids.is_waiting()
     {
         cards.library.shut_down();

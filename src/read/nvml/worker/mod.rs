@@ -1,5 +1,5 @@
 //! The child process that loads NVML. Each task has a thread, so that a stuck call delays no other.
-//! The main thread makes no call, so it always hears its parent.
+//! One thread always listens and makes no call, so the worker always hears its parent.
 
 mod calls;
 mod crash;

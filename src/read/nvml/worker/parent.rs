@@ -75,6 +75,11 @@ impl Requests {
         }
     }
 
+    /// Whether a further request has already arrived.
+    pub fn has_more(&self) -> bool {
+        !self.reader.buffer().is_empty()
+    }
+
     /// Call this when a read is about to begin.
     pub fn hold_reports(&mut self) {
         if self.holding_since.is_none() && SOCKET.set_read_timeout(Some(HOLDING_TIME)).is_ok() {

@@ -35,9 +35,9 @@ impl Threads {
             .expect("a thread ends only with the worker");
     }
 
-    pub fn all_are_idle(&self) -> bool {
+    pub fn count_busy(&self) -> usize {
         let pool = lock(&self.0);
-        pool.idle.len() == pool.count
+        pool.count - pool.idle.len()
     }
 
     fn spawn(&'static self) -> Sender<Job> {
