@@ -1,6 +1,6 @@
 //! The worker's connection to its parent, and its way of ending.
 //!
-//! Each write wakes the parent, which costs more than most NVML calls do. So the reports of a read
+//! Each write wakes the parent, which costs more than most NVML calls do. So the details of a read
 //! are held back for its first few milliseconds, in which a sound driver finishes it.
 
 use std::{

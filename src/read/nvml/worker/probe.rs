@@ -51,11 +51,12 @@ impl Probe {
     }
 
     pub fn report(&self, progress: Progress) {
+        let may_wait = matches!(progress, Progress::Detail(..)) && !self.report_at_once;
         let report = Report::Task(self.task, progress);
-        if self.report_at_once {
-            parent::report(report);
-        } else {
+        if may_wait {
             parent::report_soon(report);
+        } else {
+            parent::report(report);
         }
         self.last_report.set(Instant::now());
     }
