@@ -81,7 +81,8 @@ impl<'a> Subjects<'a> {
 
 pub fn render(snapshot: &Snapshot) -> String {
     let subjects = Subjects::new(snapshot);
-    let mut text = String::new();
+    // This is enough for a machine with one GPU, and saves growing from nothing in a dozen steps.
+    let mut text = String::with_capacity(16 * 1024);
     for family in catalogue::families() {
         let metrics = subjects.series_of(family);
         // The encoder fails on a family without series.

@@ -94,8 +94,9 @@ impl Draft {
         self.0.send_modify(|state| state.finished = Some(snapshot));
     }
 
-    pub fn is_finished(&self) -> bool {
-        self.0.borrow().finished.is_some()
+    /// Returns `None` until the sample is finished.
+    pub fn snapshot(&self) -> Option<Arc<Snapshot>> {
+        self.0.borrow().finished.clone()
     }
 
     pub async fn finished(&self) -> Arc<Snapshot> {

@@ -141,7 +141,7 @@ impl Sampler {
         let limit = request_time.max(settings.timeout);
         let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
         match &*latest {
-            Some(draft) if !draft.is_finished() => {
+            Some(draft) if draft.snapshot().is_none() => {
                 self.extend(draft, limit);
                 draft.clone()
             }

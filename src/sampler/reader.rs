@@ -77,8 +77,9 @@ impl Shared {
 
     /// Takes a sample for each draft that comes, until the sampler is gone.
     pub async fn take_samples(&self, mut drafts: UnboundedReceiver<Draft>) {
-        let mut previous: Option<Arc<Snapshot>> = None;
+        let mut last_draft: Option<Draft> = None;
         while let Some(draft) = drafts.recv().await {
+            let previous = last_draft.as_ref().and_then(Draft::snapshot);
             draft.write(|sample| {
                 sample.in_host_pid_namespace = self.in_host_pid_namespace;
                 if let Some(previous) = &previous {
@@ -94,8 +95,10 @@ impl Shared {
                 // The driver is closed all the same if the sample cannot wait for that.
                 let _ = timeout_at(draft.started() + draft.limit(), ending).await;
             }
-            draft.finish(snapshot.clone());
-            previous = Some(snapshot);
+            draft.finish(snapshot);
+            // The requests get their replies before the previous sample is freed.
+            yield_now().await;
+            last_draft = Some(draft);
         }
     }
 
