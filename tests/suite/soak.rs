@@ -19,6 +19,10 @@ const PHASES: [(&str, usize); 6] = [
 const SCRAPES_PER_ROUND: usize = 500;
 /// Memory is counted in pages, so a smaller leak than this needs the long run to show.
 const MAX_LEAK_BYTES_PER_SCRAPE: i64 = 64;
+/// On a crowded machine the service gains reader threads, and grows for some thousands of scrapes
+/// before it levels off. A leak never levels off, so a short run goes on for up to this many rounds
+/// while the service still grows.
+const MAX_ROUNDS_TO_LEVEL_OFF: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 struct Usage {
@@ -52,6 +56,22 @@ fn leak_bytes_per_scrape(memory_kib: &[i64], scrapes_between: usize) -> i64 {
         .sorted()
         .collect();
     growth[(growth.len() - 1) / 2] * 1024 / scrapes_between as i64
+}
+
+/// The leak over the later half of the rounds, or over the last four if that is more.
+fn leak_in_later_rounds(memory_kib: &[i64]) -> i64 {
+    let first = (memory_kib.len() / 2).min(memory_kib.len().saturating_sub(5));
+    leak_bytes_per_scrape(&memory_kib[first..], SCRAPES_PER_ROUND)
+}
+
+#[test]
+fn the_measure_tells_a_leak_from_early_growth() {
+    let levels_off = [1000, 1100, 1200, 1300, 1400, 1500, 1504, 1504, 1504, 1504];
+    assert_eq!(leak_in_later_rounds(&levels_off), 0);
+    let leaks: Vec<i64> = (0..16).map(|round| 1000 + 40 * round).collect();
+    for rounds in 5..=leaks.len() {
+        assert!(leak_in_later_rounds(&leaks[..rounds]) > MAX_LEAK_BYTES_PER_SCRAPE);
+    }
 }
 
 #[test]
@@ -99,7 +119,13 @@ fn no_scrape_fails_and_nothing_grows() {
     let mut verdicts = BTreeMap::new();
     let mut both_processes = Vec::new();
     let mut service_memory_kib = Vec::new();
-    for round in 0..scrapes.div_ceil(SCRAPES_PER_ROUND) {
+    let rounds = scrapes.div_ceil(SCRAPES_PER_ROUND);
+    for round in 0..rounds.max(MAX_ROUNDS_TO_LEVEL_OFF) {
+        if round >= rounds && leak_in_later_rounds(&service_memory_kib) <= MAX_LEAK_BYTES_PER_SCRAPE
+        {
+            break;
+        }
+
         let gpu = 1 + round % 3;
         for (fault, scrapes) in PHASES {
             machine.gpu(gpu, fault);
@@ -141,7 +167,7 @@ fn no_scrape_fails_and_nothing_grows() {
     );
     assert!(verdicts.contains_key("faulty lost") && verdicts.contains_key("unknown unreadable"));
 
-    let leak = leak_bytes_per_scrape(&service_memory_kib, SCRAPES_PER_ROUND);
+    let leak = leak_in_later_rounds(&service_memory_kib);
     assert!(
         leak <= MAX_LEAK_BYTES_PER_SCRAPE,
         "{leak} bytes a scrape: {service_memory_kib:?}"
