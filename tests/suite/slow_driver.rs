@@ -313,10 +313,19 @@ fn a_panic_in_the_worker_reaches_the_log_with_its_message() {
     let machine = Machine::new(1);
     let server = machine.serve("");
     server.until([OK]);
-    // A slow detail makes the worker start another thread, for whose stack there is then no room.
+    // Each slow detail takes a thread. The worker may have one or two to spare, and then has to
+    // start another, for whose stack there is no room.
     let limit = [format!("--pid={}", server.workers()[0]), "--as=1".into()];
     Output::of(machine.program("prlimit").args(limit)).success();
-    machine.gpu(0, "fault.temperature=delay:600");
+    for detail in [
+        "utilization",
+        "temperature",
+        "power",
+        "power_limit",
+        "persistence",
+    ] {
+        machine.gpu(0, &format!("fault.{detail}=delay:1500"));
+    }
     assert_eq!(server.scrape().verdict(0), OK);
     eventually("the message", || {
         server.log().contains("failed to spawn thread")
