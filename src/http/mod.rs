@@ -2,6 +2,7 @@
 
 mod access;
 mod activity;
+mod ciphers;
 mod config;
 mod connections;
 mod files;

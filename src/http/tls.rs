@@ -15,7 +15,7 @@ use rustls::{
 };
 use serde::Deserialize;
 
-use super::files::Files;
+use super::{ciphers, files::Files};
 
 /// `tls_server_config` as it is written in the file.
 #[derive(Default, Deserialize, PartialEq)]
@@ -30,6 +30,9 @@ pub struct TlsSection {
     client_auth_type: Option<String>,
     min_version: Option<String>,
     max_version: Option<String>,
+    cipher_suites: Option<Vec<String>>,
+    /// Go has ignored this since 1.18, but files that list suites often have it too.
+    prefer_server_cipher_suites: Option<bool>,
 }
 
 /// A `TlsSection` that has been checked and loaded.
@@ -73,14 +76,25 @@ impl TlsSection {
             folder,
             files,
         )?;
-        let versions = self.protocol_versions()?;
+        let mut versions = self.protocol_versions()?;
         let client_auth = self.client_auth()?;
 
         #[expect(
             deprecated,
             reason = "ring lacks post-quantum key exchange, but is far smaller than aws-lc"
         )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let mut provider = rustls::crypto::ring::default_provider();
+        let names = self.cipher_suites.as_deref().unwrap_or_default();
+        provider.cipher_suites =
+            ciphers::allowed(names, &provider.cipher_suites).context("cipher_suites")?;
+        if provider.cipher_suites.iter().all(ciphers::is_tls13) {
+            versions.retain(|version| **version == TLS13);
+            ensure!(
+                !versions.is_empty(),
+                "cipher_suites has no suite of TLS 1.2, which max_version asks for"
+            );
+        }
+        let provider = Arc::new(provider);
         let verifier = client_verifier(client_auth, authorities, provider.clone())?;
         let server_config = ServerConfig::builder_with_provider(provider)
             .with_protocol_versions(&versions)?

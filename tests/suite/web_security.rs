@@ -222,8 +222,16 @@ fn a_key_that_is_not_implemented_or_a_broken_file_stops_the_start() {
         ("http_server_config:\n  http2: true\n", "http2"),
         ("http_server_config:\n  headers:\n    Server: x\n", "Server"),
         (
-            &format!("{TLS}  cipher_suites: [TLS_AES_128_GCM_SHA256]\n"),
-            "cipher_suites",
+            &format!("{TLS}  cipher_suites: [TLS_AES_127]\n"),
+            "cipher_suites: \"TLS_AES_127\" is not",
+        ),
+        (
+            &format!("{TLS}  cipher_suites: [TLS_RSA_WITH_AES_128_CBC_SHA]\n"),
+            "cipher_suites: none of them",
+        ),
+        (
+            &format!("{TLS}  cipher_suites: [TLS_AES_128_GCM_SHA256]\n  max_version: TLS12\n"),
+            "no suite of TLS 1.2",
         ),
         (
             &format!("{TLS}  client_allowed_sans: [a]\n"),
@@ -417,4 +425,46 @@ fn tls_clients_that_wait_for_a_sample_do_not_keep_out_a_probe() {
         assert_eq!(authority.get(&server, "/-/healthy", None).unwrap(), 200);
         machine.gpu(0, "fault.memory=none");
     });
+}
+
+#[test]
+fn only_the_listed_cipher_suites_are_spoken() {
+    let machine = Machine::new(1);
+    let authority = Authority::new();
+    authority.install(&machine);
+    let spoken = |list: &str| {
+        let server = machine.serve(&flag(&machine, &format!("{TLS}  cipher_suites: {list}\n")));
+        #[expect(deprecated)]
+        let all = rustls::crypto::ring::default_provider();
+        let mut names = Vec::new();
+        for suite in &all.cipher_suites {
+            let mut provider = all.clone();
+            provider.cipher_suites = vec![*suite];
+            let mut roots = RootCertStore::empty();
+            roots.add(authority.0.der().clone()).unwrap();
+            let config = ClientConfig::builder_with_provider(provider.into())
+                .with_protocol_versions(&[suite.version()])
+                .unwrap()
+                .with_root_certificates(roots)
+                .with_no_client_auth();
+            let client = ClientConnection::new(config.into(), "localhost".try_into().unwrap());
+            if request(StreamOwned::new(client.unwrap(), server.connect()), "/", "").is_ok() {
+                names.push(suite.suite().as_str().unwrap());
+            }
+        }
+        names
+    };
+    assert_eq!(
+        spoken("[TLS_ECDHE_ECDSA_WITH_AES_128_CBC_SHA, tls_ecdhe_ecdsa_with_aes_256_gcm_sha384]"),
+        [
+            "TLS13_AES_256_GCM_SHA384",
+            "TLS13_AES_128_GCM_SHA256",
+            "TLS13_CHACHA20_POLY1305_SHA256",
+            "TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384"
+        ]
+    );
+    assert_eq!(
+        spoken("[TLS_AES_128_GCM_SHA256]"),
+        ["TLS13_AES_128_GCM_SHA256"]
+    );
 }
