@@ -44,7 +44,8 @@ pub fn query<T>(
 ) -> Result<Option<T>, BadParameter> {
     let Query(pairs) = Query::<Vec<(String, String)>>::try_from_uri(uri)
         .map_err(|cause| BadParameter::new(uri, name, cause))?;
-    match pairs.iter().filter(|(key, _)| key == name).at_most_one() {
+    let matching = pairs.iter().filter(|(key, _)| usual_spelling(key) == name);
+    match matching.at_most_one() {
         Ok(None) => Ok(None),
         Ok(Some((_, text))) => match parse(text) {
             Ok(value) => Ok(Some(value)),
@@ -52,6 +53,12 @@ pub fn query<T>(
         },
         Err(_) => Err(BadParameter::new(uri, name, "given more than once")),
     }
+}
+
+/// A parameter may also be spelled like its flag, as in `min-free` or `gpu.free-threshold`.
+fn usual_spelling(key: &str) -> String {
+    let key = key.trim().trim_start_matches('-').to_ascii_lowercase();
+    key.trim_start_matches("gpu.").replace('-', "_")
 }
 
 /// Returns how long a scraper can wait for a sample: its timeout, less a margin for the reply to
