@@ -47,14 +47,18 @@ pub fn required<T>(path: &Path, reading: Reading<T>) -> Reading<T> {
     optional(reading)?.ok_or_else(|| failed(path, "no such file or directory"))
 }
 
-/// Returns the first `limit` bytes of a file, or all of them if it has fewer.
-pub fn head(path: &Path, limit: u64) -> Reading<Vec<u8>> {
-    // Without O_NONBLOCK, a pipe in the file's place would keep us waiting for a writer.
-    let file = File::options()
+/// Opens a file for reading. Without O_NONBLOCK, a pipe in its place would keep us waiting for a
+/// writer.
+pub fn open(path: &Path) -> io::Result<File> {
+    File::options()
         .read(true)
         .custom_flags(libc::O_NONBLOCK)
         .open(path)
-        .map_err(|error| gap(path, error))?;
+}
+
+/// Returns the first `limit` bytes of a file, or all of them if it has fewer.
+pub fn head(path: &Path, limit: u64) -> Reading<Vec<u8>> {
+    let file = open(path).map_err(|error| gap(path, error))?;
     let mut bytes = Vec::with_capacity(limit.min(PAGE_BYTES) as usize);
     match file.take(limit).read_to_end(&mut bytes) {
         Ok(_) => Ok(bytes),

@@ -543,3 +543,18 @@ fn a_reader_that_blocks_delays_no_other_and_does_not_multiply() {
     }
     assert!(status(server.pid(), "Threads").unwrap() < 16);
 }
+
+#[test]
+fn a_split_cards_unreadable_numa_status_is_no_failure() {
+    let machine = Machine::new(2);
+    machine.node(2, "", 16, "80 80 10");
+    let status = |gpu| format!("proc/driver/nvidia/gpus/{}/numa_status", address(gpu));
+    machine.write(&status(1), "Node: 2\n");
+    machine.write(&status(0), "");
+    machine.remove(&status(0));
+    // Reading the first page of a process's memory gives EIO.
+    std::os::unix::fs::symlink("/proc/self/mem", machine.path("root").join(status(0))).unwrap();
+    let scrape = machine.metrics("");
+    assert_eq!(scrape.get("source_up source=gpu_nodes"), Some(1.0));
+    assert_eq!(scrape.labels("numa_node_info numa_node=2", "kind"), ["gpu"]);
+}

@@ -2,10 +2,17 @@
 //!
 //! The driver serves these files and can block, so they are a source of their own.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+};
 
 use crate::model::{NodeSet, Reading};
 use crate::read::files;
+
+/// The file has a few short lines.
+const MAX_STATUS_BYTES: u64 = 4096;
 
 pub struct GpuNodeReader {
     /// The driver's folder, which has an entry for each card.
@@ -40,7 +47,7 @@ impl GpuNodeReader {
         let mut nodes = NodeSet::default();
         for card in cards {
             let path = self.folder.join(card).join("numa_status");
-            if let Some(status) = files::optional(files::text(&path))?
+            if let Some(status) = read_status(&path)?
                 && let Some(node) = files::field(&status, "Node")
                 && let Ok(node) = node.parse()
             {
@@ -48,5 +55,16 @@ impl GpuNodeReader {
             }
         }
         Ok(nodes)
+    }
+}
+
+/// The driver answers EIO for a card in MIG mode, whose memory is no single node.
+fn read_status(path: &Path) -> Reading<Option<String>> {
+    let mut status = String::new();
+    let read = |file: File| file.take(MAX_STATUS_BYTES).read_to_string(&mut status);
+    match files::open(path).and_then(read) {
+        Ok(_) => Ok(Some(status)),
+        Err(error) if error.raw_os_error() == Some(libc::EIO) => Ok(None),
+        Err(error) => files::optional(Err(files::gap(path, error))),
     }
 }
