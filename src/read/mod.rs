@@ -1,5 +1,6 @@
 //! All input. Readers report what they found, or why they found nothing, and judge none of it.
 
+pub mod assignments;
 mod files;
 pub mod host;
 pub mod nvml;

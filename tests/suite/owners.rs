@@ -184,6 +184,27 @@ fn a_job_file_holds_nothing_past_a_reboot_and_a_broken_one_frees_nothing() {
         verdicts("boot_id=00000000-0000-0000-0000-000000000000\ngpus=nvidia2\n".into()),
         [OK; 3]
     );
+    let id = boot_id.trim();
+    for line in [
+        format!("boot_id=\"{id}\"\n"),
+        format!("boot_id='{id}' # this boot\n"),
+        format!("boot_id={id}\ruser=alice\r"),
+    ] {
+        assert_eq!(verdicts(line + "gpus=\"nvidia2\""), [ALLOCATED, OK, OK]);
+    }
+    for damaged in [
+        &id[..20],
+        &id.replacen('-', "\r-", 1),
+        &id.replace('-', ""),
+        &format!("{id}#x"),
+        &format!("\"{id}"),
+    ] {
+        assert_eq!(
+            verdicts(format!("boot_id={damaged}\ngpus=nvidia2\n")),
+            ["unknown allocation_unknown"; 3],
+            "{damaged:?}"
+        );
+    }
     assert_eq!(
         verdicts(format!("boot_id={boot_id}")),
         ["unknown allocation_unknown"; 3]

@@ -5,9 +5,7 @@
 use std::path::Path;
 
 use crate::model::{Allocation, DeviceName, Reading, Scheduler, Workload};
-use crate::read::{files, process};
-
-const BYTE_ORDER_MARK: char = '\u{feff}';
+use crate::read::{assignments, files, process};
 
 /// Returns the allocations of all job files in a folder.
 pub fn read(folder: &Path, root: &Path) -> Reading<Vec<Allocation>> {
@@ -59,12 +57,10 @@ pub fn parse(job: &str, text: &str, boot_id: &str) -> Vec<Allocation> {
         workload: workload.clone(),
         device,
     };
-    let job_boot_id = value(text, "boot_id").unwrap_or_default();
-    if job_boot_id.is_empty() {
-        return vec![allocation(None)];
-    }
-    if !job_boot_id.eq_ignore_ascii_case(boot_id) {
-        return Vec::new();
+    match compare_boots(value(text, "boot_id").unwrap_or_default(), boot_id) {
+        Boot::This => {}
+        Boot::Another => return Vec::new(),
+        Boot::Unknown => return vec![allocation(None)],
     }
     let Some(gpus) = value(text, "gpus") else {
         return vec![allocation(None)];
@@ -73,14 +69,30 @@ pub fn parse(job: &str, text: &str, boot_id: &str) -> Vec<Allocation> {
     devices.map(allocation).collect()
 }
 
+enum Boot {
+    This,
+    Another,
+    Unknown,
+}
+
+/// Only a whole boot id can show that a job is over. A damaged one may be this boot's.
+fn compare_boots(in_file: &str, running: &str) -> Boot {
+    if !in_file.is_empty() && in_file.eq_ignore_ascii_case(running) {
+        return Boot::This;
+    }
+    let groups: Vec<&str> = in_file.split('-').collect();
+    let has_uuid_form = groups.iter().map(|group| group.len()).eq([8, 4, 4, 4, 12])
+        && groups.concat().bytes().all(|byte| byte.is_ascii_hexdigit());
+    if has_uuid_form {
+        Boot::Another
+    } else {
+        Boot::Unknown
+    }
+}
+
 /// Returns the value on the first line that has this key, in any letter case.
 fn value<'a>(text: &'a str, key: &str) -> Option<&'a str> {
-    for line in text.trim_start_matches(BYTE_ORDER_MARK).lines() {
-        if let Some((name, value)) = line.split_once('=')
-            && name.trim().eq_ignore_ascii_case(key)
-        {
-            return Some(value.trim());
-        }
-    }
-    None
+    let mut lines = assignments::lines(text).flatten();
+    let line = lines.find(|line| line.name.eq_ignore_ascii_case(key))?;
+    Some(line.value)
 }
