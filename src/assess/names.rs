@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::card::Card;
-use crate::model::{CardName, DeviceName, GpuIndex, Minor, SliceReadings};
+use crate::model::{CardName, DeviceName, SliceReadings};
 
 /// A whole card or one of its slices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,9 +57,6 @@ fn names_card(name: &CardName, card: &Card) -> bool {
         CardName::Index(index) => card.index_in_masks == Some(*index),
         CardName::CudaIndex(index) => card.index_in_cuda_mask == Some(*index),
         CardName::Minor(minor) => identity.minor == Some(*minor),
-        CardName::IndexAndMinor(number) => {
-            card.index == Some(GpuIndex(*number)) && identity.minor == Some(Minor(*number))
-        }
         CardName::Address(address) => identity.address == Some(*address),
         CardName::Uuid(prefix) => identity
             .uuid

@@ -5,11 +5,13 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
+use wildmatch::WildMatch;
+
 use super::{
     card::Card,
     names::{self, Target},
 };
-use crate::model::{CardName, DeviceName, Process, Sample, Usage, Workload};
+use crate::model::{CardName, DeviceName, Policy, Process, Sample, Usage, Workload};
 
 /// On one card, the users past this many share a series.
 const MAX_USERS: usize = 32;
@@ -22,10 +24,13 @@ pub struct Allocations {
 }
 
 impl Allocations {
-    pub fn new(sample: &Sample, cards: &[Card]) -> Self {
+    pub fn new(sample: &Sample, policy: &Policy, cards: &[Card]) -> Self {
         let mut workloads: BTreeMap<Target, BTreeSet<Workload>> = BTreeMap::new();
         let mut is_incomplete = sample.allocations.values().any(Result::is_err);
         for allocation in sample.allocations.values().flatten().flatten() {
+            if is_ignored(&allocation.workload, policy) {
+                continue;
+            }
             let Some(name) = &allocation.device else {
                 is_incomplete = true;
                 continue;
@@ -56,12 +61,21 @@ impl Allocations {
     }
 }
 
+/// A pattern with a slash is for `namespace/name`, and any other is for the name alone.
+fn is_ignored(workload: &Workload, policy: &Policy) -> bool {
+    let fits = |pattern: &str, text: &str| WildMatch::new_case_insensitive(pattern).matches(text);
+    let mut patterns = policy.ignored_workloads.iter();
+    patterns.any(|pattern| {
+        let (namespace, name) = pattern.split_once('/').unwrap_or(("*", pattern));
+        fits(namespace, &workload.namespace) && fits(name, &workload.name)
+    })
+}
+
 /// A name that fits nothing usually belongs to a card that we were not given, or that is gone. But
 /// it may be one of ours if that card lacks the fact by which the name goes.
 fn may_name_a_listed_card(name: &DeviceName, cards: &[Card]) -> bool {
     let mut read = cards.iter().filter(|card| card.evidence().is_some());
     match name {
-        DeviceName::Card(CardName::IndexAndMinor(_)) => true,
         DeviceName::Card(CardName::Minor(_)) => read.any(|card| card.identity.minor.is_none()),
         DeviceName::Card(CardName::Address(_)) => read.any(|card| card.identity.address.is_none()),
         DeviceName::Instance { .. } => read

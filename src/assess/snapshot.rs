@@ -25,7 +25,7 @@ pub fn assess(sample: Arc<Sample>, history: &History, policy: Policy) -> (Snapsh
         sample: &sample,
         policy: &policy,
         nvml_status,
-        allocations: &Allocations::new(&sample, &roster.cards),
+        allocations: &Allocations::new(&sample, &policy, &roster.cards),
     };
     let mut gpus = visible_gpus(&rules, &roster.cards);
     links::connect(&sample, &mut gpus);

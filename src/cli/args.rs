@@ -206,6 +206,15 @@ pub struct Common {
         value_delimiter = ','
     )]
     pub ignore_processes: Vec<String>,
+    /// Pods or jobs whose allocations do not make a GPU busy, as NAME or NAMESPACE/NAME, separated
+    /// by commas; * stands for any text
+    #[arg(
+        long = "gpu.ignore-workloads",
+        env = "TOPO_GPU_IGNORE_WORKLOADS",
+        value_name = "NAMES",
+        value_delimiter = ','
+    )]
+    pub ignore_workloads: Vec<String>,
     /// How long a fatal Xid keeps a GPU faulty, where the driver has no recovery action to ask for
     #[arg(
         long = "gpu.xid-hold",

@@ -88,12 +88,14 @@ fn policy(flags: &Common) -> anyhow::Result<Policy> {
             ignored_processes.push(name.into());
         }
     }
+    let workloads = flags.ignore_workloads.iter();
     Ok(Policy {
         threshold: flags.threshold,
         visibility: visibility(flags)?,
         expected: flags.expected,
         max_processes: flags.max_processes as usize,
         ignored_processes,
+        ignored_workloads: workloads.map(|pattern| pattern.trim().into()).collect(),
         xid_hold: flags.xid_hold,
     })
 }

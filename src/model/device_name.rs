@@ -8,8 +8,6 @@ pub enum CardName {
     Index(GpuIndex),
     CudaIndex(CudaIndex),
     Minor(Minor),
-    /// A number that may be the index or the minor. It names a card only if the two agree.
-    IndexAndMinor(u32),
     Address(PciAddress),
     /// A UUID, or the start of one.
     Uuid(String),

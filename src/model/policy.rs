@@ -11,6 +11,8 @@ pub struct Policy {
     pub expected: Option<u32>,
     pub max_processes: usize,
     pub ignored_processes: Vec<String>,
+    /// Patterns for the workloads whose allocations do not count.
+    pub ignored_workloads: Vec<String>,
     pub xid_hold: Duration,
 }
 

@@ -148,10 +148,7 @@ fn every_form_of_device_id_is_tied_to_its_card_or_slice() {
                 &["nvidia9", "nvidia3/vgpu1", "nvidia5/gi8/vgpu0"],
             ),
         ),
-        pod(
-            "renamed",
-            devices("nvidia.com/h100", &[&format!("{}-3", uuid(4))]),
-        ),
+        pod("renamed", devices("example.com/h100", &[&uuid(4)])),
         pod(
             "slice",
             devices("nvidia.com/mig-1g.10gb", &[&format!("{}::3", mig_uuid(0))]),
@@ -159,7 +156,8 @@ fn every_form_of_device_id_is_tied_to_its_card_or_slice() {
         pod(
             "no-gpu",
             [
-                devices("rdma/hca", &["nvidia6"]),
+                devices("rdma/hca", &["6", "0000:99:00.1"]),
+                devices("example.com/gpu", &["gpu-06"]),
                 devices("nvidia.com/hostdev", &["7"]),
             ]
             .concat(),
@@ -207,6 +205,7 @@ fn a_claim_or_id_that_cannot_be_tied_leaves_no_card_available() {
             &format!("k8s.gpu.nvidia.com/claim=1234-{device}"),
         )
     };
+    let share = |suffix: &str| uuid(0) + suffix;
     for (holdings, verdicts) in [
         (gpu_claim("gpu-1"), [OK, ALLOCATED, OK]),
         (
@@ -222,12 +221,73 @@ fn a_claim_or_id_that_cannot_be_tied_leaves_no_card_available() {
             [OK; 3],
         ),
         (claim("gpu.amd.com", "gpu-0", "amd.com/gpu=0"), [OK; 3]),
-        (gpu_claim("gpu-2"), [UNKNOWN; 3]),
+        (gpu_claim("gpu-7"), [OK, OK, ALLOCATED]),
+        (
+            devices("example.com/card", &["nvidia7"]),
+            [OK, OK, ALLOCATED],
+        ),
+        (
+            devices("example.com/card", &[&address(0)]),
+            [ALLOCATED, OK, OK],
+        ),
+        (
+            devices("k8s.amazonaws.com/vgpu", &[&share("-3")]),
+            [ALLOCATED, OK, OK],
+        ),
+        (devices("nvidia.com/gpu", &[&share("-3")]), [UNKNOWN; 3]),
+        (
+            devices("volcano.sh/vgpu-number", &[&share("-3")]),
+            [UNKNOWN; 3],
+        ),
+        (
+            devices("aliyun.com/gpu-mem", &[&share("-_-3")]),
+            [UNKNOWN; 3],
+        ),
+        (
+            devices("tencent.com/vcuda-core", &["tencent.com/vcuda-core-1"]),
+            [UNKNOWN; 3],
+        ),
         (gpu_claim("gpu-0-mig-1g10gb-19-0"), [UNKNOWN; 3]),
         (devices("nvidia.com/gpu", &["first"]), [UNKNOWN; 3]),
     ] {
         let _kubelet = Kubelet::with(&machine, &[pod("job", holdings)]);
-        assert_eq!(machine.metrics("--owners=kubernetes").verdicts(), verdicts);
+        let scrape = machine.metrics("--owners=kubernetes");
+        assert_eq!(scrape.verdicts(), verdicts);
+        assert_eq!(
+            scrape.select("gpu_allocation_info").count(),
+            usize::from(verdicts.contains(&ALLOCATED))
+        );
+    }
+}
+
+#[test]
+fn a_monitoring_pod_that_holds_every_card_can_be_ignored_by_name() {
+    let machine = Machine::new(2);
+    let claims = ["gpu-0", "gpu-1", "gpu-1-mig-19-0-1"].map(|gpu| claim("gpu.nvidia.com", gpu, ""));
+    let pods = [
+        pod("nvidia-dcgm-exporter-dra-x7k2p", claims.concat()),
+        pod("train", claims[1].clone()),
+    ];
+    let _kubelet = Kubelet::with(&machine, &pods);
+    for (patterns, holders) in [
+        ("nvidia-dcgm-*", 1),
+        ("other,ML/nvidia-dcgm-*", 1),
+        ("gpu-operator/*", 3),
+        ("nvidia-dcgm", 3),
+    ] {
+        let scrape = machine.metrics(&format!(
+            "--owners=kubernetes --gpu.ignore-workloads={patterns}"
+        ));
+        assert_eq!(
+            scrape.select("gpu_allocation_info").count(),
+            holders,
+            "{patterns}"
+        );
+        assert_eq!(
+            scrape.verdicts() == [OK, ALLOCATED],
+            holders == 1,
+            "{patterns}"
+        );
     }
 }
 

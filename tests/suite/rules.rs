@@ -22,6 +22,7 @@ pub fn policy() -> Policy {
         expected: None,
         max_processes: 0,
         ignored_processes: vec![],
+        ignored_workloads: vec![],
         xid_hold: hold,
     }
 }

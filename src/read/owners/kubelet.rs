@@ -3,10 +3,20 @@
 use std::path::Path;
 
 use super::pod_resources::{self, ClaimResource, Container, Devices};
-use crate::model::{Allocation, CardName, DeviceName, Reading, Scheduler, UUID_LENGTH, Workload};
+use crate::model::{
+    Allocation, CardName, DeviceName, Minor, Reading, Scheduler, UUID_LENGTH, Workload,
+};
 use crate::read::files;
 
 const NVIDIA_DRA_DRIVER: &str = "gpu.nvidia.com";
+/// Every device of these resources is an NVIDIA GPU or a share of one, whatever its id is.
+const GPU_RESOURCES: [&str; 3] = [
+    "nvidia.com/gpu",
+    "nvidia.com/gpu.shared",
+    "tencent.com/vcuda-core",
+];
+/// This plugin gives a container the very card that an id of the form `GPU-<uuid>-<n>` names.
+const EXACT_SHARES: &str = "k8s.amazonaws.com/vgpu";
 
 /// Asks the kubelet at this socket for the GPUs and slices that containers hold.
 pub async fn read(socket: &Path) -> Reading<Vec<Allocation>> {
@@ -48,16 +58,32 @@ fn gpus_of(container: &Container) -> Vec<Option<DeviceName>> {
 
 /// Returns the GPUs among a device plugin's devices, in the form of [`gpus_of`].
 fn plugin_gpus(devices: &Devices) -> Vec<Option<DeviceName>> {
-    let Some(resource) = devices.resource.strip_prefix("nvidia.com/") else {
-        return Vec::new();
-    };
-    let names = devices.ids.iter().map(|id| DeviceName::from_device_id(id));
-    if matches!(resource, "gpu" | "gpu.shared") || resource.starts_with("mig-") {
-        names.collect()
-    } else {
-        // Sites rename the GPU resource, but NVIDIA also has other kinds. So only the id can tell.
-        names.filter(Option::is_some).collect()
+    let resource = devices.resource.as_str();
+    let is_gpu_resource =
+        GPU_RESOURCES.contains(&resource) || resource.starts_with("nvidia.com/mig-");
+    let mut gpus = Vec::new();
+    for id in &devices.ids {
+        let id = id.trim();
+        let name = DeviceName::from_device_id(id);
+        match text_behind_uuid(id) {
+            // HAMi, Volcano and others advertise each card as several such ids, and pick the real
+            // card apart from the kubelet. So the id says nothing about which card is taken.
+            Some(share) if share.starts_with('-') && resource != EXACT_SHARES => gpus.push(None),
+            Some(_) => gpus.push(name),
+            None if is_gpu_resource => gpus.push(name),
+            // Sites and vendors rename the resource, so only the id can tell that this is a GPU.
+            // Another vendor's `gpu-0` would pass for the start of a UUID.
+            None if name.is_some() && DeviceName::from_uuid(id).is_none() => gpus.push(name),
+            None => {}
+        }
     }
+    gpus
+}
+
+/// Returns the rest of an id that starts with the whole UUID of a card or a slice.
+fn text_behind_uuid(id: &str) -> Option<&str> {
+    let (uuid, rest) = id.split_at_checked(UUID_LENGTH)?;
+    DeviceName::from_uuid(uuid).map(|_| rest)
 }
 
 fn is_nvidia_gpu(resource: &ClaimResource) -> bool {
@@ -76,10 +102,9 @@ fn claimed_gpu_name(resource: &ClaimResource) -> Option<DeviceName> {
             return Some(device);
         }
     }
-    // NVIDIA's driver says `gpu-<n>`, where n is the minor in its present releases and was the
-    // index before.
-    let number = resource.device.strip_prefix("gpu-")?.parse().ok()?;
-    Some(DeviceName::Card(CardName::IndexAndMinor(number)))
+    // NVIDIA's driver names a whole card by its minor.
+    let minor = resource.device.strip_prefix("gpu-")?.parse().ok()?;
+    Some(DeviceName::Card(CardName::Minor(Minor(minor))))
 }
 
 /// Returns the device part of each CDI name whose kind is an NVIDIA GPU.
