@@ -132,7 +132,8 @@ fn workers_that_cannot_be_killed_do_not_multiply() {
     machine.gpu(0, "fault.memory=");
     drop((first, second));
     server.until(["available"; 3]);
-    assert_eq!(server.workers().len(), 1);
+    // The worker that retried the hung card is stopped when that sample ends.
+    eventually("a single worker", || server.workers().len() == 1);
 }
 
 #[test]
