@@ -35,7 +35,8 @@ generate() {
 put 755 "$binary" usr/bin/topo-exporter
 put 644 "$repo/deploy/systemd/topo-exporter.service" usr/lib/systemd/system/topo-exporter.service
 put 644 "$repo/deploy/systemd/topo-exporter.tmpfiles" usr/lib/tmpfiles.d/topo-exporter.conf
-put 644 "$repo/deploy/systemd/topo-exporter.env" etc/default/topo-exporter
+put 644 "$repo/deploy/systemd/topo-exporter.sysusers" usr/lib/sysusers.d/topo-exporter.conf
+put 644 "$repo/deploy/settings.env" etc/topo-exporter/settings.env
 put 644 "$repo/LICENSE" usr/share/doc/topo-exporter/copyright
 generate usr/share/man/man1/topo-exporter.1 man
 gzip -9n "$root/usr/share/man/man1/topo-exporter.1"
@@ -54,7 +55,8 @@ size_kib=$(du -sk "$root" | cut -f1)
 for script in postinst prerm postrm; do
     put 755 "$repo/deploy/debian/$script" "DEBIAN/$script"
 done
-echo /etc/default/topo-exporter >"$root/DEBIAN/conffiles"
+mkdir -p "$root/var/lib/topo-exporter"
+echo /etc/topo-exporter/settings.env >"$root/DEBIAN/conffiles"
 (cd "$root" && find usr -type f -exec md5sum {} + >DEBIAN/md5sums)
 cat >"$root/DEBIAN/control" <<CONTROL
 Package: topo-exporter

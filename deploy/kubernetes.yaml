@@ -95,8 +95,14 @@ spec:
             - name: pod-resources
               mountPath: /var/lib/kubelet/pod-resources
               readOnly: true
+            - name: state
+              mountPath: /var/lib/topo-exporter
       volumes:
         - name: pod-resources
           hostPath:
             path: "/var/lib/kubelet/pod-resources"
             type: Directory
+        - name: state
+          hostPath:
+            path: "/var/lib/topo-exporter"
+            type: DirectoryOrCreate

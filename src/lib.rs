@@ -10,3 +10,4 @@ pub mod read;
 pub mod render;
 pub mod sampler;
 pub mod select;
+pub mod store;

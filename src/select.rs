@@ -98,8 +98,9 @@ pub fn largest_groups(snapshot: &Snapshot) -> Groups {
 
 /// Returns the best GPUs for a job, or `None` if too few are acceptable.
 ///
-/// The best choice has the closest links. Among equals it spans the fewest NUMA nodes, then leaves
-/// the largest groups for later jobs, and then has the lowest indices.
+/// The best choice has the fewest degraded cards, and then the closest links. Among equals it spans
+/// the fewest NUMA nodes, then leaves the largest groups for later jobs, and then has the lowest
+/// indices.
 pub fn pick(snapshot: &Snapshot, wanted: Wanted) -> Option<Selection<'_>> {
     let gpus = &snapshot.gpus;
     let candidates: Vec<usize> = gpus.iter().positions(|gpu| wanted.accepts(gpu)).collect();
@@ -143,9 +144,31 @@ struct Score {
     choice: Vec<usize>,
 }
 
-/// How far apart the GPUs of a choice are.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Soundness {
+    Healthy,
+    MayBeDegraded,
+    Degraded,
+}
+
+impl Soundness {
+    /// The GPU must be available.
+    fn of(gpu: &Gpu) -> Self {
+        if gpu.verdict.causes.is_empty() {
+            Self::Healthy
+        } else if gpu.verdict.degradations().is_empty() {
+            Self::MayBeDegraded
+        } else {
+            Self::Degraded
+        }
+    }
+}
+
+/// How sound and how far apart the GPUs of a choice are.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Spread {
+    /// The [`Soundness`] of each GPU. The worst comes first.
+    soundness: Vec<Soundness>,
     /// The distance of each pair. The farthest comes first, since the slowest link paces a job.
     distances: Vec<u16>,
     nodes: usize,
@@ -186,13 +209,19 @@ fn spread(gpus: &[Gpu], choice: &[usize]) -> Spread {
         }
     }
     distances.sort_unstable_by_key(|&distance| Reverse(distance));
-    Spread { distances, nodes }
+    let soundness = choice.iter().map(|&gpu| Soundness::of(&gpus[gpu]));
+    Spread {
+        soundness: soundness.sorted().rev().collect(),
+        distances,
+        nodes,
+    }
 }
 
 /// A GPU's distance from those chosen so far. The fields are compared in order, and the smallest
 /// value is the closest GPU.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Remaining {
+    soundness: Soundness,
     farthest_distance: u16,
     total_distance: u32,
     adds_node: bool,
@@ -202,6 +231,7 @@ struct Remaining {
 /// Returns `count` GPUs: `first`, and then each time the one that is closest to those chosen.
 fn grow_greedily(gpus: &[Gpu], candidates: &[usize], first: usize, count: usize) -> Vec<usize> {
     let unmeasured = |&gpu: &usize| Remaining {
+        soundness: Soundness::of(&gpus[gpu]),
         farthest_distance: 0,
         total_distance: 0,
         adds_node: true,

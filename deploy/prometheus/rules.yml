@@ -36,7 +36,7 @@ groups:
           # The reasons that hold now or, in a gap, those that held last.
           reason: >-
             {{ $held := printf `topo_gpu_unavailable_reason{instance=%q, pci_bus_id=%q,
-            reason=~"lost|hung|reset_required|memory_fault|xid|fabric"}` $labels.instance $labels.pci_bus_id -}}
+            reason=~"lost|hung|reset_required|memory_fault|xid|fabric|hardware"}` $labels.instance $labels.pci_bus_id -}}
             {{ range $i, $each := printf "max by (reason) (%s or on () last_over_time(%s[10m]))" $held $held
             | query | sortByLabel "reason" }}{{ if $i }}, {{ end }}{{ $each.Labels.reason }}{{ end }}
           runbook_url: docs/alerts.md#topogpufaulty

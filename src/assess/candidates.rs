@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use super::history::{History, KnownCard};
-use crate::model::{Binding, DeviceFile, Identity, NvmlIndex, Sample};
+use crate::model::{Binding, DeviceFile, Identity, KnownCard, NvmlIndex, Sample};
 
 /// A card that may exist, with all that the sources say about it.
 pub struct Candidate {
@@ -39,9 +38,9 @@ impl Candidate {
 }
 
 /// Returns every card that any source knows, in the order of the bus.
-pub fn collect(sample: &Sample, history: &History) -> Vec<Candidate> {
-    let remembered = history.cards.iter().cloned();
+pub fn collect(sample: &Sample, remembered: Vec<KnownCard>) -> Vec<Candidate> {
     let mut candidates: Vec<Candidate> = remembered
+        .into_iter()
         .map(|known| Candidate::new(known, None, sample))
         .collect();
 
@@ -52,6 +51,13 @@ pub fn collect(sample: &Sample, history: &History) -> Vec<Candidate> {
         let mut known = take_same_card(&mut candidates, identity).unwrap_or_default();
         // A card that has taken the address of another has replaced it.
         candidates.retain(|other| !other.known.identity.is_same_card(identity));
+        let (new, old) = (&identity.uuid, &known.identity.uuid);
+        if new.is_some() && old.is_some() && new != old {
+            known = KnownCard {
+                index: known.index,
+                ..KnownCard::default()
+            };
+        }
         known.identity = merge(identity, &known.identity);
         known.was_identified = true;
         candidates.push(Candidate::new(known, Some(nvml_index), sample));
@@ -146,11 +152,17 @@ pub fn match_by_elimination(sample: &Sample, candidates: &mut [Candidate]) -> Ve
 /// Ways to narrow down which cards NVML lists, in the order in which they are tried.
 const MAY_BE_LISTED: [fn(&Candidate) -> bool; 4] = [
     // NVML lists every card, including those that have left the bus since its start.
-    |_| true,
+    |card| card.binding.is_some() || card.known.was_identified || card.known.index.is_some(),
     // It lists the cards on the bus.
     |card| card.binding.is_some(),
     // It lists the cards that respond.
-    |card| card.binding == Some(Binding::Usual) && card.device_file != Some(DeviceFile::Dead),
+    |card| {
+        let responds = card
+            .binding
+            .as_ref()
+            .is_some_and(Binding::may_be_listed_by_nvml);
+        responds && card.device_file != Some(DeviceFile::Dead)
+    },
     // It lists only the cards that were given to this job or container.
     |card| {
         card.known.was_identified

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use crate::model::{
-    CudaIndex, Details, Evidence, GpuIndex, Identity, Locality, Sample, SliceReadings, XidCounts,
+    CudaIndex, Details, Evidence, Expected, Gap, GpuIndex, Identity, KnownCard, LinkEnd, Nic,
+    SliceReadings,
 };
 
 /// Whether a card was read in this sample, and if not, why.
@@ -13,10 +14,13 @@ pub enum Presence {
     Hung,
     /// Its evidence was late, failed or crashed the library.
     Unreadable,
-    NeedsReset,
+    /// NVML refuses it with an error that says that it is faulty.
+    Alarm(Gap),
     Lost,
     Vfio,
     OtherDriver,
+    /// NVML works, but this card is bound to no driver.
+    Unbound,
     /// There is no working driver to ask.
     NotAsked,
 }
@@ -24,7 +28,8 @@ pub enum Presence {
 #[derive(Debug)]
 pub struct Card {
     pub identity: Arc<Identity>,
-    pub index: Option<GpuIndex>,
+    /// What is remembered of it, as of this sample.
+    pub known: KnownCard,
     /// The index that names it in `--gpu.visible` and `TS_VISIBLE_DEVICES`. Without a driver this
     /// is its position on the bus, because that is how NVML would number it.
     pub index_in_masks: Option<GpuIndex>,
@@ -33,10 +38,13 @@ pub struct Card {
     pub index_in_cuda_mask: Option<CudaIndex>,
     /// The index that CUDA would give it in a program that started now.
     pub cuda_index: Option<CudaIndex>,
-    pub locality: Locality,
     pub presence: Presence,
     pub details: Details,
     pub is_awaited: bool,
+    /// The far end of each NVLink that is up.
+    pub nvlink_ends: Vec<LinkEnd>,
+    pub nics: Vec<Nic>,
+    pub expected: Expected,
 }
 
 impl Card {
@@ -54,8 +62,8 @@ impl Card {
         }
     }
 
-    pub fn xids<'a>(&self, sample: &'a Sample) -> Option<&'a XidCounts> {
-        sample.driver.xids.get(self.identity.uuid.as_ref()?)
+    pub fn is_split(&self) -> bool {
+        self.evidence().is_some_and(|evidence| evidence.is_split())
     }
 
     pub fn has_other_driver(&self) -> bool {

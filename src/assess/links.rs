@@ -2,22 +2,31 @@
 
 use itertools::Itertools;
 
-use super::locality;
-use crate::model::{DeviceKind, Gpu, Link, LinkEnd, Nic, NodeId, PciAddress, PciDevice, Sample};
+use super::{card::Card, locality};
+use crate::model::{DeviceKind, Link, LinkEnd, Nic, NodeId, PciAddress, PciDevice, Sample};
 
-/// Fills in the `links` and `nics` of each GPU.
-pub fn connect(sample: &Sample, gpus: &mut [Gpu]) {
-    let wirings: Vec<Wiring> = gpus.iter().map(|gpu| Wiring::of(sample, gpu)).collect();
+/// Fills in the `nvlink_ends` and `nics` of each card.
+pub fn attach(sample: &Sample, cards: &mut [Card]) {
     let nics = preferred_nics(sample);
-    for (position, gpu) in gpus.iter_mut().enumerate() {
-        let own = &wirings[position];
-        gpu.links = wirings.iter().map(|peer| link(own, peer)).collect();
-        // A GPU has no link to itself.
-        gpu.links[position] = None;
-        gpu.nics = match own.place {
-            Some(place) => nearest_nics(place, &nics),
-            None => Vec::new(),
-        };
+    for card in cards {
+        card.nvlink_ends = nvlink_ends(sample, card);
+        if let Some(place) = place_of(sample, card) {
+            card.nics = nearest_nics(place, &nics);
+        }
+    }
+}
+
+/// Returns the closest path between two cards, if it is known.
+pub fn between(sample: &Sample, a: &Card, b: &Card) -> Option<Link> {
+    // Both cards report a direct link, but either may be the one that could not be read.
+    let direct = usize::max(direct_nvlinks(a, b), direct_nvlinks(b, a));
+    let switched = usize::min(
+        nvlinks_to(a, LinkEnd::Switch),
+        nvlinks_to(b, LinkEnd::Switch),
+    );
+    match direct + switched {
+        0 => Some(pcie_path(place_of(sample, a)?, place_of(sample, b)?)),
+        nvlinks => Some(Link::NvLink(nvlinks as u8)),
     }
 }
 
@@ -28,36 +37,22 @@ struct Place<'a> {
     node: Option<NodeId>,
 }
 
-/// How a GPU is attached to the machine.
-struct Wiring<'a> {
-    address: Option<PciAddress>,
-    /// It is `None` if the GPU was not found on the bus.
-    place: Option<Place<'a>>,
-    /// The far end of each NVLink that is up.
-    nvlink_ends: Vec<LinkEnd>,
+/// Returns `None` if the card was not found on the bus.
+fn place_of<'a>(sample: &'a Sample, card: &Card) -> Option<Place<'a>> {
+    Some(Place {
+        device: device_at(sample, card.identity.address?)?,
+        node: card.known.locality.node,
+    })
 }
 
-impl<'a> Wiring<'a> {
-    fn of(sample: &'a Sample, gpu: &Gpu) -> Self {
-        let address = gpu.identity.address;
-        let device = address.and_then(|address| device_at(sample, address));
-        let node = gpu.locality.node;
-        Self {
-            address,
-            place: device.map(|device| Place { device, node }),
-            nvlink_ends: nvlink_ends(sample, gpu),
-        }
-    }
+fn nvlinks_to(card: &Card, end: LinkEnd) -> usize {
+    card.nvlink_ends.iter().filter(|own| **own == end).count()
+}
 
-    fn nvlinks_to(&self, end: LinkEnd) -> usize {
-        self.nvlink_ends.iter().filter(|own| **own == end).count()
-    }
-
-    fn direct_nvlinks_to(&self, peer: &Self) -> usize {
-        match peer.address {
-            Some(address) => self.nvlinks_to(LinkEnd::Device(address)),
-            None => 0,
-        }
+fn direct_nvlinks(card: &Card, peer: &Card) -> usize {
+    match peer.identity.address {
+        Some(address) => nvlinks_to(card, LinkEnd::Device(address)),
+        None => 0,
     }
 }
 
@@ -66,8 +61,8 @@ fn device_at(sample: &Sample, address: PciAddress) -> Option<&PciDevice> {
 }
 
 /// Returns the far end of each of a GPU's NVLinks that is up.
-fn nvlink_ends(sample: &Sample, gpu: &Gpu) -> Vec<LinkEnd> {
-    let Some(evidence) = &gpu.evidence else {
+fn nvlink_ends(sample: &Sample, card: &Card) -> Vec<LinkEnd> {
+    let Some(evidence) = card.evidence() else {
         return Vec::new();
     };
     let mut ends = evidence.nvlinks.clone().unwrap_or_default();
@@ -81,17 +76,6 @@ fn nvlink_ends(sample: &Sample, gpu: &Gpu) -> Vec<LinkEnd> {
         }
     }
     ends
-}
-
-/// Returns the closest path between two GPUs, if it is known.
-fn link(a: &Wiring, b: &Wiring) -> Option<Link> {
-    // Both GPUs report a direct link, but either may be the one that could not be read.
-    let direct = usize::max(a.direct_nvlinks_to(b), b.direct_nvlinks_to(a));
-    let switched = usize::min(a.nvlinks_to(LinkEnd::Switch), b.nvlinks_to(LinkEnd::Switch));
-    match direct + switched {
-        0 => Some(pcie_path(a.place?, b.place?)),
-        nvlinks => Some(Link::NvLink(nvlinks as u8)),
-    }
 }
 
 fn pcie_path(a: Place, b: Place) -> Link {

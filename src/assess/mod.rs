@@ -2,10 +2,12 @@
 
 mod candidates;
 mod card;
-mod history;
+mod connections;
+mod health;
 mod links;
 mod locality;
 mod masks;
+mod memory;
 mod names;
 mod owners;
 mod problems;
@@ -13,4 +15,4 @@ mod roster;
 mod snapshot;
 mod verdict;
 
-pub use {history::History, problems::problems, snapshot::assess};
+pub use {problems::problems, snapshot::assess};

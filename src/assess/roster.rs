@@ -3,71 +3,120 @@
 use super::{
     candidates::{self, Candidate},
     card::{Card, Presence},
-    history::History,
     locality,
 };
 use crate::model::{
-    Answer, Binding, CudaIndex, Details, DeviceFile, Driver, Gap, GpuIndex, NvmlIndex, NvmlStatus,
-    Sample,
+    Answer, Binding, CudaIndex, Details, DeviceFile, Driver, Expected, Gap, GpuIndex, KnownCard,
+    NvmlIndex, NvmlStatus, Sample,
 };
 
 pub struct Roster {
     /// The cards are sorted by index, and then by address.
     pub cards: Vec<Card>,
+    /// The remembered cards that are on the bus, but were not given to this job or container.
+    pub withheld: Vec<KnownCard>,
     /// How many entries of NVML's list are failing and match no single card.
     pub unidentified: usize,
-    pub history: History,
+    /// One of those entries is known to be faulty.
+    pub has_unidentified_fault: bool,
 }
 
 impl Roster {
-    pub fn new(sample: &Sample, history: &History) -> Self {
-        let mut candidates = candidates::collect(sample, history);
+    pub fn new(sample: &Sample, remembered: Vec<KnownCard>) -> Self {
+        let mut candidates = candidates::collect(sample, remembered);
         let unmatched: Vec<&Answer> = candidates::match_by_elimination(sample, &mut candidates)
             .into_iter()
             .map(|index| &sample.driver.slot(index).answer)
             .collect();
-        let unmatched_may_work = unmatched
-            .iter()
-            .any(|answer| !answer.is_lost() && !matches!(answer, Answer::Refused(Gap::Denied)));
+        let listing = Listing {
+            unmatched_may_work: unmatched
+                .iter()
+                .any(|answer| !answer.is_lost() && !matches!(answer, Answer::Refused(Gap::Denied))),
+            has_every_bound_card: unmatched.is_empty()
+                && lists_the_bound_cards(sample, &candidates),
+        };
         assign_indices(&mut candidates);
 
         let mut cards = Vec::new();
-        let mut remembered = Vec::new();
+        let mut withheld = Vec::new();
         for mut candidate in candidates {
-            let Some(presence) = presence(sample, &candidate, unmatched_may_work) else {
-                continue;
-            };
-            update_locality(sample, &mut candidate);
-            let is_lost = matches!(presence, Presence::Lost);
-            cards.push(card(&sample.driver, &candidate, presence));
-            if candidate.known.was_identified || candidate.known.index.is_some() || is_lost {
-                remembered.push(candidate.known);
+            match presence(sample, &candidate, listing) {
+                Some(presence) => {
+                    update_locality(sample, &mut candidate);
+                    cards.push(card(&sample.driver, candidate, presence));
+                }
+                None if candidate.known.identity.uuid.is_some() => withheld.push(candidate.known),
+                None => {}
             }
         }
-        cards.sort_by_key(|card| (card.index.is_none(), card.index, card.identity.address));
+        cards.sort_by_key(|card| {
+            let index = card.known.index;
+            (index.is_none(), index, card.identity.address)
+        });
         assign_mask_indices(&sample.driver, &mut cards);
         Self {
             cards,
+            withheld,
             unidentified: unmatched
                 .iter()
                 .filter(|answer| !answer.is_withheld())
                 .count(),
-            history: History::new(sample, remembered),
+            has_unidentified_fault: unmatched.iter().any(|answer| answer.is_fault()),
         }
+    }
+
+    /// Returns the cards to remember. One that only the bus has shown is not among them, unless it
+    /// has been faulty.
+    pub fn into_known_cards(self) -> Vec<KnownCard> {
+        let mut known = self.withheld;
+        for card in self.cards {
+            let has_been_listed = card.identity.uuid.is_some() || card.known.index.is_some();
+            if has_been_listed || card.known.faults.count > 0 {
+                known.push(card.known);
+            }
+        }
+        known.sort_by_key(|card| card.identity.address);
+        known
     }
 }
 
-fn card(driver: &Driver, candidate: &Candidate, presence: Presence) -> Card {
+/// What NVML's list as a whole says about a card that is not in it.
+#[derive(Clone, Copy)]
+struct Listing {
+    /// It has an unmatched entry that may be a working card.
+    unmatched_may_work: bool,
+    /// It has exactly the cards that are bound to NVIDIA's driver, so none is being withheld.
+    has_every_bound_card: bool,
+}
+
+fn lists_the_bound_cards(sample: &Sample, candidates: &[Candidate]) -> bool {
+    let is_as_bound = |card: &Candidate| {
+        let answer = card
+            .nvml_index
+            .map(|index| &sample.driver.slot(index).answer);
+        match card.binding {
+            Some(Binding::Usual) => answer.is_some_and(|answer| !answer.is_withheld()),
+            // If a card that is read seems unbound, this sysfs does not show drivers at all.
+            Some(Binding::Unbound) => !matches!(answer, Some(Answer::Read(_))),
+            _ => true,
+        }
+    };
+    sample.driver.status == NvmlStatus::Ok && candidates.iter().all(is_as_bound)
+}
+
+fn card(driver: &Driver, candidate: Candidate, presence: Presence) -> Card {
     let mut card = Card {
         identity: candidate.known.identity.clone(),
-        index: candidate.known.index,
         index_in_masks: candidate.known.index,
         index_in_cuda_mask: None,
         cuda_index: None,
-        locality: candidate.known.locality.clone(),
+        known: candidate.known,
         presence,
         details: Details::default(),
         is_awaited: false,
+        nvlink_ends: Vec::new(),
+        nics: Vec::new(),
+        expected: Expected::default(),
     };
     if let Some(nvml_index) = candidate.nvml_index {
         let slot = driver.slot(nvml_index);
@@ -119,7 +168,7 @@ fn assign_indices(candidates: &mut [Candidate]) {
 }
 
 fn assign_mask_indices(driver: &Driver, cards: &mut [Card]) {
-    if driver.status != NvmlStatus::Ok && cards.iter().all(|card| card.index.is_none()) {
+    if driver.status != NvmlStatus::Ok && cards.iter().all(|card| card.known.index.is_none()) {
         let on_nvidia_driver = cards.iter_mut().filter(|card| !card.has_other_driver());
         for (position, card) in (0..).zip(on_nvidia_driver) {
             card.index_in_masks = Some(GpuIndex(position));
@@ -144,9 +193,8 @@ fn cuda_index(driver: &Driver, index: NvmlIndex) -> Option<CudaIndex> {
     Some(CudaIndex(position as u32))
 }
 
-/// Returns `None` for a card that was not given to this container or job. `unmatched_may_work`
-/// tells whether NVML has an unmatched entry that may be a working card.
-fn presence(sample: &Sample, card: &Candidate, unmatched_may_work: bool) -> Option<Presence> {
+/// Returns `None` for a card that was not given to this container or job.
+fn presence(sample: &Sample, card: &Candidate, listing: Listing) -> Option<Presence> {
     let answer = card
         .nvml_index
         .map(|index| &sample.driver.slot(index).answer);
@@ -157,7 +205,13 @@ fn presence(sample: &Sample, card: &Candidate, unmatched_may_work: bool) -> Opti
         Some(Binding::Vfio) => return Some(Presence::Vfio),
         Some(Binding::OtherDriver) => return Some(Presence::OtherDriver),
         Some(Binding::Unresponsive) => return Some(Presence::Lost),
-        Some(Binding::Usual) | None => {}
+        Some(Binding::Unbound) if answer.is_none() && listing.has_every_bound_card => {
+            // A card that has failed can lose its driver too, and then its device file tells.
+            if card.device_file != Some(DeviceFile::Dead) {
+                return Some(Presence::Unbound);
+            }
+        }
+        Some(Binding::Usual | Binding::Unbound) | None => {}
     }
     let has_left_the_bus = card.known.was_on_bus && sample.bus.is_ok() && card.binding.is_none();
     if has_left_the_bus || card.device_file == Some(DeviceFile::Dead) {
@@ -165,11 +219,13 @@ fn presence(sample: &Sample, card: &Candidate, unmatched_may_work: bool) -> Opti
     }
     match answer {
         Some(answer) if answer.is_lost() => Some(Presence::Lost),
-        Some(Answer::Refused(Gap::NeedsReset)) => Some(Presence::NeedsReset),
+        Some(Answer::Refused(gap)) if gap.is_alarm() => Some(Presence::Alarm(gap.clone())),
         Some(Answer::Hung) => Some(Presence::Hung),
         Some(answer) if !answer.is_withheld() => Some(Presence::Unreadable),
         _ if sample.driver.status != NvmlStatus::Ok => Some(Presence::NotAsked),
-        None if card.known.was_identified && unmatched_may_work => Some(Presence::Unreadable),
+        None if card.known.was_identified && listing.unmatched_may_work => {
+            Some(Presence::Unreadable)
+        }
         _ if card.known.was_identified => Some(Presence::Lost),
         None if card.device_file == Some(DeviceFile::Late) => Some(Presence::Unreadable),
         _ => None,

@@ -4,75 +4,109 @@ use std::sync::Arc;
 
 use super::{
     card::Card,
-    history::History,
+    connections,
+    health::HealthRules,
     links, locality,
     masks::{self, Visible},
+    memory::{self, Memory},
     names::Target,
     owners::{self, Allocations},
     roster::Roster,
     verdict::Rules,
 };
 use crate::model::{
-    Accelerator, Answer, CpuSet, DeviceKind, Gpu, IdSet, NodeSet, NvmlStatus, Policy, Reading,
-    Sample, Slice, Snapshot, Verdict,
+    Accelerator, Answer, CpuSet, DeviceKind, Gpu, History, IdSet, Link, NodeSet, NvmlStatus,
+    Policy, Reading, Sample, Slice, Snapshot, Verdict,
 };
 
 /// Also returns the history against which the next sample is to be assessed.
 pub fn assess(sample: Arc<Sample>, history: &History, policy: Policy) -> (Snapshot, History) {
-    let roster = Roster::new(&sample, history);
-    let nvml_status = nvml_status(&sample);
+    let memory = Memory::recall(history, &sample);
+    let mut roster = Roster::new(&sample, memory.cards);
+    let switches = connections::learn(&sample, &mut roster);
     let rules = Rules {
         sample: &sample,
         policy: &policy,
-        nvml_status,
+        nvml_status: nvml_status(&sample),
         allocations: &Allocations::new(&sample, &policy, &roster.cards),
+        health: HealthRules {
+            sample: &sample,
+            xids: &memory.xids,
+            xid_hold: policy.xid_hold,
+            switches: &switches,
+        },
     };
-    let mut gpus = visible_gpus(&rules, &roster.cards);
-    links::connect(&sample, &mut gpus);
+    let mut verdicts = Vec::new();
+    for (position, card) in roster.cards.iter_mut().enumerate() {
+        let verdict = rules.card_verdict(position, card);
+        memory::record_verdict(&mut card.known.faults, &verdict, &sample);
+        verdicts.push(verdict);
+    }
 
     let snapshot = Snapshot {
-        nvml_status,
+        nvml_status: rules.nvml_status,
         accessible_cpus: accessible_cpus(&sample),
         accessible_nodes: accessible_nodes(&sample),
         gpu_nodes: gpu_nodes(&sample, &roster.cards),
-        gpus,
+        gpus: visible_gpus(&rules, &roster.cards, verdicts),
+        xids: memory.xids.clone(),
         unidentified_gpus: roster.unidentified,
-        gpus_changed: history.gpus_changed_in(&sample),
+        has_unidentified_fault: roster.has_unidentified_fault,
+        gpus_changed: memory::gpus_changed(history, &sample),
         accelerators: accelerators(&sample),
         warnings: masks::warnings(&policy.visibility, &roster.cards),
-        sample,
+        sample: sample.clone(),
         policy,
     };
-    (snapshot, roster.history)
+    let next_history = History {
+        cards: roster.into_known_cards(),
+        unconfirmed: memory.unconfirmed,
+        xids: memory.xids,
+        revision: memory.revision,
+        bindings: sample.bus.as_ref().ok().map(|bus| bus.gpus.clone()),
+        device_files: sample.driver.device_files.clone(),
+    };
+    (snapshot, next_history)
 }
 
-/// The GPUs have no links or NICs yet, because those depend on which other GPUs are visible.
-fn visible_gpus(rules: &Rules, cards: &[Card]) -> Vec<Gpu> {
+/// `verdicts` has one for each card.
+fn visible_gpus(rules: &Rules, cards: &[Card], verdicts: Vec<Verdict>) -> Vec<Gpu> {
     let visible = Visible::new(&rules.policy.visibility, cards);
     let runtime_indices = masks::runtime_indices(&rules.policy.visibility, cards);
+    let shown: Vec<usize> = (0..cards.len())
+        .filter(|position| visible.shows_card(*position))
+        .collect();
     let mut gpus = Vec::new();
-    for (position, card) in cards.iter().enumerate() {
-        if !visible.shows_card(position) {
+    for (position, verdict) in verdicts.into_iter().enumerate() {
+        if !shown.contains(&position) {
             continue;
         }
-        let verdict = rules.card_verdict(position, card);
+        let card = &cards[position];
         let evidence = card.evidence();
+        let link_to = |peer: &usize| -> Option<Link> {
+            if *peer == position {
+                return None;
+            }
+            links::between(rules.sample, card, &cards[*peer])
+        };
         gpus.push(Gpu {
             identity: card.identity.clone(),
-            index: card.index,
+            index: card.known.index,
             cuda_index: card.cuda_index,
             runtime_index: runtime_indices[position],
-            locality: card.locality.clone(),
+            locality: card.known.locality.clone(),
             evidence: evidence.cloned(),
             details: card.details.clone(),
             is_awaited: card.is_awaited,
             compute_processes: evidence
                 .and_then(|evidence| rules.count_compute_processes(&evidence.usage)),
-            xids: card.xids(rules.sample).cloned().unwrap_or_default(),
+            xids: rules.health.xids.of_card(&card.identity),
+            expected: card.expected.clone(),
+            faults: card.known.faults,
             slices: visible_slices(rules, &visible, position, card, &verdict),
             verdict,
-            links: Vec::new(),
-            nics: Vec::new(),
+            links: shown.iter().map(link_to).collect(),
+            nics: card.nics.clone(),
             workloads: rules.allocations.workloads(Target::whole_card(position)),
             owners: owners::memory_by_user(rules.sample, card),
         });

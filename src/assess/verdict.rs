@@ -4,19 +4,44 @@ use std::collections::BTreeSet;
 
 use super::{
     card::{Card, Presence},
+    health::{HealthRules, cause_of_alarm, those_that_hold},
     names::Target,
     owners::Allocations,
 };
 use crate::model::{
-    ComputeMode, Evidence, Gap, NvmlStatus, Policy, Process, Reason, RecoveryAction, Sample, State,
-    Usage, Verdict, failure,
+    Cause, ComputeMode, Evidence, Gap, NvmlStatus, Policy, Process, Sample, State, Usage, Verdict,
+    failure,
 };
 
-/// The Xids that NVIDIA's device plugin and other monitors treat as fatal, and those for which
-/// NVIDIA's catalogue asks for a reset.
-const FATAL_XIDS: [u64; 17] = [
-    46, 48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158,
+/// Display servers, compositors and remote desktop daemons. The driver lists many of them as
+/// compute processes, but they are no jobs.
+const DESKTOP_PROCESSES: [&str; 24] = [
+    "X",
+    "Xorg",
+    "Xvnc",
+    "Xwayland",
+    "Xdcv",
+    "cinnamon",
+    "cosmic-comp",
+    "gamescope",
+    "gnome-shell",
+    "Hyprland",
+    "kwin_wayland",
+    "kwin_x11",
+    "mutter",
+    "mutter-x11-frames",
+    "niri",
+    "plasmashell",
+    "sway",
+    "weston",
+    "dcvagent",
+    "gnome-remote-desktop-daemon",
+    "krdpserver",
+    "nxnode.bin",
+    "rustdesk",
+    "sunshine",
 ];
+
 /// An idle card uses less than this, and the smallest CUDA context uses more.
 const IDLE_BYTES: u64 = 64 << 20;
 const MPS_SERVER: &str = "nvidia-cuda-mps-server";
@@ -29,43 +54,39 @@ pub struct Rules<'a> {
     pub policy: &'a Policy,
     pub nvml_status: NvmlStatus,
     pub allocations: &'a Allocations,
+    pub health: HealthRules<'a>,
 }
 
 impl Rules<'_> {
     /// `position` is that of the card in the roster.
     pub fn card_verdict(&self, position: usize, card: &Card) -> Verdict {
-        let mut reasons = BTreeSet::from_iter(self.reasons_for_absence(card));
+        let mut causes = BTreeSet::from_iter(self.causes_of_absence(card));
+        causes.extend(self.health.causes(card));
         let mut free = false;
         if let Some(evidence) = card.evidence() {
-            reasons.extend(health_reasons(card, evidence));
-            let mut usage_reasons = self.usage_reasons(card, evidence, &evidence.usage);
-            if reasons.contains(&Reason::Mig) {
+            causes.extend(mode_causes(card, evidence));
+            let mut usage_causes = self.usage_causes(card, evidence, &evidence.usage);
+            if evidence.is_split() {
                 // The driver often withholds the memory and processes of a split card. Its slices
                 // have them.
-                usage_reasons.retain(|reason| reason.state() != State::Unknown);
+                usage_causes.retain(|cause| cause.state() != Some(State::Unknown));
             }
-            reasons.extend(usage_reasons);
+            causes.extend(usage_causes);
             free = self.is_free(&evidence.usage);
         }
-        let has_recovery_action = card
-            .evidence()
-            .is_some_and(|evidence| evidence.recovery_action.is_ok());
+
         let is_claimed = match (&self.sample.claims, &card.identity.uuid) {
             (Ok(claims), Some(uuid)) => claims.holds(uuid),
             _ => false,
         };
         let is_allocated = self.allocations.is_allocated(Target::whole_card(position));
-        let owner_may_be_unseen = self.allocations.is_incomplete || self.sample.claims.is_err();
-        reasons.extend(those_that_hold([
-            (
-                Reason::Xid,
-                !has_recovery_action && self.had_fatal_xid(card),
-            ),
-            (Reason::Allocated, is_allocated),
-            (Reason::Claimed, is_claimed),
-            (Reason::AllocationUnknown, owner_may_be_unseen),
+        causes.extend(those_that_hold([
+            (Cause::Allocated, is_allocated),
+            (Cause::Claimed, is_claimed),
+            (Cause::AllocationsUnread, self.allocations.is_incomplete),
+            (Cause::ClaimsUnread, self.sample.claims.is_err()),
         ]));
-        Verdict { reasons, free }
+        Verdict { causes, free }
     }
 
     /// A slice shares the faults of its card, but not its load.
@@ -76,56 +97,50 @@ impl Rules<'_> {
         card: &Card,
         card_verdict: &Verdict,
     ) -> Verdict {
-        use Reason::{Exclusive, Memory, Mig, Processes, UnattributedMemory};
-        let mut reasons = card_verdict.reasons.clone();
-        reasons.retain(|reason| {
+        use Cause::{Exclusive, HiddenJob, MemoryInUse, Processes, Split};
+        let mut causes = card_verdict.causes.clone();
+        causes.retain(|cause| {
             !matches!(
-                reason,
-                Mig | Memory | Processes | Exclusive | UnattributedMemory
+                cause,
+                Split | MemoryInUse | Processes | Exclusive | HiddenJob
             )
         });
         if let Some(evidence) = card.evidence() {
-            reasons.extend(self.usage_reasons(card, evidence, usage));
+            causes.extend(self.usage_causes(card, evidence, usage));
         }
         if self.allocations.is_allocated(slice) {
-            reasons.insert(Reason::Allocated);
+            causes.insert(Cause::Allocated);
         }
         Verdict {
-            reasons,
+            causes,
             free: self.is_free(usage),
         }
     }
 
     /// Returns why a card has no evidence, or nothing if it has.
-    fn reasons_for_absence(&self, card: &Card) -> Vec<Reason> {
+    fn causes_of_absence(&self, card: &Card) -> Vec<Cause> {
         let driver_failure = match self.nvml_status {
-            NvmlStatus::NoDriver => Some(Reason::NoDriver),
-            NvmlStatus::DriverMismatch => Some(Reason::DriverMismatch),
-            NvmlStatus::Denied => Some(Reason::Denied),
-            NvmlStatus::Hung => Some(Reason::DriverHung),
+            NvmlStatus::NoDriver => Some(Cause::DriverMissing),
+            NvmlStatus::DriverMismatch => Some(Cause::DriverMismatch),
+            NvmlStatus::Denied => Some(Cause::DriverDenied),
+            NvmlStatus::Hung => Some(Cause::DriverHung),
             NvmlStatus::Ok | NvmlStatus::Starting | NvmlStatus::Failed => None,
         };
-        match card.presence {
+        match &card.presence {
             Presence::Read(_) => Vec::new(),
-            Presence::Vfio => vec![Reason::Passthrough],
-            Presence::OtherDriver => vec![Reason::OtherDriver],
-            Presence::NeedsReset => vec![Reason::ResetRequired],
-            Presence::Lost => [Reason::Lost].into_iter().chain(driver_failure).collect(),
-            Presence::Hung => vec![driver_failure.unwrap_or(Reason::Hung)],
+            Presence::Vfio => vec![Cause::Passthrough],
+            Presence::OtherDriver => vec![Cause::OtherDriver],
+            Presence::Unbound => vec![Cause::Unbound],
+            Presence::Alarm(alarm) => vec![cause_of_alarm(alarm)],
+            Presence::Lost => [Cause::Lost].into_iter().chain(driver_failure).collect(),
+            Presence::Hung => vec![driver_failure.unwrap_or(Cause::Hung)],
+            Presence::NotAsked if self.nvml_status == NvmlStatus::Failed => {
+                vec![Cause::DriverFailed]
+            }
             Presence::Unreadable | Presence::NotAsked => {
-                vec![driver_failure.unwrap_or(Reason::Unreadable)]
+                vec![driver_failure.unwrap_or(Cause::Unreadable)]
             }
         }
-    }
-
-    fn had_fatal_xid(&self, card: &Card) -> bool {
-        let Some(xids) = card.xids(self.sample) else {
-            return false;
-        };
-        xids.iter().any(|(code, xid)| {
-            let age = self.sample.started.duration_since(xid.last);
-            FATAL_XIDS.contains(code) && age < self.policy.xid_hold
-        })
     }
 
     fn is_free(&self, usage: &Usage) -> bool {
@@ -135,8 +150,8 @@ impl Rules<'_> {
             .is_ok_and(|memory| self.policy.threshold.is_free(memory))
     }
 
-    /// Counts the compute processes and MPS clients, without the MPS server and the ignored names.
-    /// Returns `None` if a list could not be read.
+    /// Counts the compute processes and MPS clients, without the MPS server, the desktop and the
+    /// ignored names. Returns `None` if a list could not be read.
     pub fn count_compute_processes(&self, usage: &Usage) -> Option<usize> {
         let compute = usage.compute.as_ref().ok()?;
         if failure(&usage.mps_clients).is_some() {
@@ -159,12 +174,13 @@ impl Rules<'_> {
     }
 
     fn is_ignored(&self, process: &Process) -> bool {
-        let mut ignored = self.policy.ignored_processes.iter();
-        has_name(process, MPS_SERVER) || ignored.any(|name| has_name(process, name))
+        let chosen = self.policy.ignored_processes.iter().map(String::as_str);
+        let mut ignored = chosen.chain(DESKTOP_PROCESSES).chain([MPS_SERVER]);
+        ignored.any(|name| has_name(process, name))
     }
 
     /// Applies the rules about memory and processes, to a card or to one of its slices.
-    fn usage_reasons(&self, card: &Card, evidence: &Evidence, usage: &Usage) -> Vec<Reason> {
+    fn usage_causes(&self, card: &Card, evidence: &Evidence, usage: &Usage) -> Vec<Cause> {
         let is_exclusive = matches!(
             evidence.compute_mode,
             Ok(ComputeMode::ExclusiveProcess | ComputeMode::ExclusiveThread)
@@ -174,23 +190,23 @@ impl Rules<'_> {
         let allows_sharing = self.policy.max_processes > 0 && !is_exclusive;
         let has_hidden_job = processes.is_some() && self.memory_suggests_hidden_job(card, usage);
 
-        // A Jetson has neither memory figures nor a process list, which is no failure.
-        let lacks_figures = matches!(usage.memory, Err(Gap::Unsupported));
-        let list_failed =
-            failure(&usage.compute).is_some() || failure(&usage.mps_clients).is_some();
-        let lacks_needed_list = processes.is_none() && !lacks_figures;
-        let is_unreadable = failure(&usage.memory).is_some() || list_failed || lacks_needed_list;
+        // A Jetson has no memory figures and an old card no process list, which is no failure.
+        let lacks_figures = matches!(usage.memory, Err(Gap::Unsupported))
+            || matches!(usage.compute, Err(Gap::Unsupported));
+        let is_unreadable = failure(&usage.memory).is_some()
+            || failure(&usage.compute).is_some()
+            || failure(&usage.mps_clients).is_some();
 
         those_that_hold([
-            (Reason::Memory, usage.memory.is_ok() && !self.is_free(usage)),
-            (Reason::Processes, has_too_many),
-            (Reason::Exclusive, is_exclusive && has_own_context(usage)),
             (
-                Reason::UnattributedMemory,
-                has_hidden_job && !allows_sharing,
+                Cause::MemoryInUse,
+                usage.memory.is_ok() && !self.is_free(usage),
             ),
-            (Reason::Unreadable, is_unreadable),
-            (Reason::Unsupported, lacks_figures),
+            (Cause::Processes, has_too_many),
+            (Cause::Exclusive, is_exclusive && has_own_context(usage)),
+            (Cause::HiddenJob, has_hidden_job && !allows_sharing),
+            (Cause::Unreadable, is_unreadable),
+            (Cause::Unsupported, lacks_figures),
         ])
     }
 
@@ -209,21 +225,17 @@ impl Rules<'_> {
     }
 }
 
-/// Applies the rules that do not depend on what occupies the card.
-fn health_reasons(card: &Card, evidence: &Evidence) -> Vec<Reason> {
-    let needs_reset = evidence.reset_demanded
-        || card.details.reset_demanded()
-        || matches!(evidence.recovery_action, Ok(action) if action != RecoveryAction::None);
-    let has_memory_fault = evidence.retirement_pending == Ok(true)
-        || matches!(evidence.remapped_rows, Ok(rows) if rows.pending || rows.failed);
-
+/// Applies the rules about how a card is set up, and about evidence that is missing.
+fn mode_causes(card: &Card, evidence: &Evidence) -> Vec<Cause> {
     // A query that the card supports, and that has failed, may be hiding a fault.
     let failures = [
         failure(&evidence.compute_mode),
         failure(&evidence.recovery_action),
         failure(&evidence.remapped_rows),
         failure(&evidence.retirement_pending),
-        failure(&evidence.fabric_ready),
+        failure(&evidence.sram_threshold_exceeded),
+        failure(&evidence.fabric),
+        failure(&evidence.accepts_confidential_work),
         failure(&evidence.licensed),
         failure(&evidence.mig),
     ];
@@ -231,21 +243,15 @@ fn health_reasons(card: &Card, evidence: &Evidence) -> Vec<Reason> {
         || evidence.mig.as_ref().is_ok_and(|mig| mig.incomplete)
         // Neither an allocation nor a claim could be tied to a card without its UUID.
         || card.identity.uuid.is_none();
+    let is_prohibited = evidence.compute_mode == Ok(ComputeMode::Prohibited);
+    let refuses_work = evidence.accepts_confidential_work == Ok(false);
 
     those_that_hold([
-        (Reason::ResetRequired, needs_reset),
-        (Reason::MemoryFault, has_memory_fault),
-        (Reason::Fabric, evidence.fabric_ready == Ok(false)),
-        (
-            Reason::Prohibited,
-            evidence.compute_mode == Ok(ComputeMode::Prohibited),
-        ),
-        (
-            Reason::Mig,
-            evidence.mig.as_ref().is_ok_and(|mig| mig.enabled),
-        ),
-        (Reason::Unlicensed, evidence.licensed == Ok(false)),
-        (Reason::Unreadable, is_unreadable),
+        (Cause::Prohibited, is_prohibited),
+        (Cause::Split, evidence.is_split()),
+        (Cause::Unlicensed, evidence.licensed == Ok(false)),
+        (Cause::ConfidentialNotReady, refuses_work),
+        (Cause::Unreadable, is_unreadable),
     ])
 }
 
@@ -267,9 +273,4 @@ fn has_name(process: &Process, name: &str) -> bool {
         Some(whole) => whole == name,
         None => false,
     }
-}
-
-fn those_that_hold<const N: usize>(rules: [(Reason, bool); N]) -> Vec<Reason> {
-    let holding = rules.into_iter().filter(|(_, holds)| *holds);
-    holding.map(|(reason, _)| reason).collect()
 }

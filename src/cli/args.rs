@@ -8,7 +8,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use super::values::{self, choice};
 use crate::{
     http::ListenAddress,
-    model::{Mask, Threshold},
+    model::{CardName, FailOn, Mask, Threshold, parse_duration},
     sampler::{AccessibleTo, SessionMode},
     select::Wanted,
 };
@@ -44,7 +44,9 @@ pub enum Command {
     /// Show the machine and the verdict of each GPU
     Status(Status),
     /// Exit 1, with a line per problem, if a GPU is faulty, unknown or missing
-    Check(Common),
+    Check(Check),
+    /// Drop what is remembered of one GPU or of all, after a change made on purpose
+    Forget(Forget),
     /// Print the best available GPUs
     Pick(Pick),
     /// Pick GPUs, claim them, bind to their CPUs and memory, and execute a command
@@ -59,6 +61,23 @@ pub enum Command {
     },
     /// Print the man page
     Man,
+}
+
+impl Command {
+    /// Returns `None` for a subcommand that does not read the machine.
+    pub fn common(&self) -> Option<&Common> {
+        match self {
+            Self::Serve(Serve { common, .. })
+            | Self::Metrics(common)
+            | Self::Status(Status { common, .. })
+            | Self::Check(Check { common, .. })
+            | Self::Forget(Forget { common, .. })
+            | Self::Pick(Pick { common, .. })
+            | Self::Run(Run { common, .. })
+            | Self::Whereami(Whereami { common, .. }) => Some(common),
+            Self::Completions { .. } | Self::Man => None,
+        }
+    }
 }
 
 #[derive(Args)]
@@ -96,6 +115,27 @@ pub struct Status {
 }
 
 #[derive(Args)]
+pub struct Check {
+    /// The classes of problem that count, separated by commas: faulty, driver, degraded, unknown
+    #[arg(long, value_name = "CLASSES", default_value = "faulty,driver,unknown")]
+    pub fail_on: FailOn,
+    /// Count a GPU as faulty until it has been sound for this long, such as 30m
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = parse_duration)]
+    pub recover_after: Duration,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Forget {
+    /// A PCI address, a UUID or its start, or the index that the service gives the GPU
+    #[arg(value_parser = values::card_name)]
+    pub gpu: Option<CardName>,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
 pub struct Whereami {
     /// Both formats print one line
     #[arg(long, default_value = "text", value_parser = choice::<Format>())]
@@ -119,7 +159,7 @@ pub struct Need {
     #[arg(long, value_name = "SIZE", value_parser = Wanted::parse_size)]
     pub min_free: Option<u64>,
     /// Try again each second for this long, such as 10m
-    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub wait: Option<Duration>,
 }
 
@@ -161,6 +201,10 @@ pub struct Run {
 #[derive(Args)]
 #[command(next_help_heading = COMMON)]
 pub struct Common {
+    /// A file with lines of TOPO_NAME=value. If this is not set, it is
+    /// /etc/topo-exporter/settings.env, if that exists
+    #[arg(long = "config.file", env = "TOPO_CONFIG_FILE", value_name = "FILE")]
+    pub config_file: Option<PathBuf>,
     /// A GPU is free when more than this percentage of its memory is; up to 1 it needs a % sign
     #[arg(
         long = "gpu.free-threshold",
@@ -215,13 +259,13 @@ pub struct Common {
         value_delimiter = ','
     )]
     pub ignore_workloads: Vec<String>,
-    /// How long a fatal Xid keeps a GPU faulty, where the driver has no recovery action to ask for
+    /// How long a fatal Xid keeps a GPU faulty, and a fatal SXid keeps it degraded
     #[arg(
         long = "gpu.xid-hold",
         env = "TOPO_GPU_XID_HOLD",
         value_name = "DURATION",
         default_value = "15m",
-        value_parser = values::duration
+        value_parser = parse_duration
     )]
     pub xid_hold: Duration,
     /// Whose cpuset, affinity and quota to report: self, a PID, or host for every online CPU and no
@@ -240,7 +284,7 @@ pub struct Common {
         env = "TOPO_SAMPLE_MIN_INTERVAL",
         value_name = "DURATION",
         default_value = "200ms",
-        value_parser = values::duration
+        value_parser = parse_duration
     )]
     pub min_interval: Duration,
     /// How long a request waits for readings; it then gets what has arrived. If this is not set, it
@@ -308,7 +352,15 @@ pub struct Common {
         default_value = "/run/lock/topo-exporter"
     )]
     pub claims_dir: PathBuf,
-    /// Read /sys and /proc below this folder
+    /// If this folder exists, the service keeps there what it has seen, and subcommands read that
+    #[arg(
+        long = "state.dir",
+        env = "TOPO_STATE_DIR",
+        value_name = "DIR",
+        default_value = "/var/lib/topo-exporter"
+    )]
+    pub state_dir: PathBuf,
+    /// Read /sys, /proc and /dev/kmsg below this folder
     #[arg(
         long = "path.rootfs",
         env = "TOPO_PATH_ROOTFS",

@@ -8,7 +8,7 @@ use super::{args::Need, output::note, runtime::with_sampler, waiting};
 use crate::{
     claims::{Claim, Folder, Holder, Turn},
     model::{Answer, GpuUuid, NvmlIndex, NvmlStatus, Sample, Snapshot, Verdict},
-    render::pick::{reasons, shortage},
+    render::pick::{degraded_picks, reasons, shortage},
     sampler::{Sampler, Settings},
     select::{self, Selection, Wanted},
 };
@@ -143,6 +143,7 @@ impl Chooser<'_> {
                 Some(turn) => Some(turn.claim(&uuids)?),
                 None => None,
             };
+            note(&degraded_picks(&snapshot, &selection));
             let description = describe(&snapshot, &selection);
             return Ok(Attempt::Chosen(Choice { description, claim }));
         }
@@ -197,8 +198,11 @@ impl Unconfirmed {
 
     fn has_been_read_in(&self, partial: &Snapshot) -> bool {
         let has_evidence = |uuid: &GpuUuid| {
-            let mut gpus = partial.gpus.iter();
-            gpus.any(|gpu| gpu.identity.uuid.as_ref() == Some(uuid) && gpu.evidence.is_some())
+            let mut read = partial
+                .gpus
+                .iter()
+                .filter(|gpu| gpu.evidence.is_some() && !gpu.is_awaited);
+            read.any(|gpu| gpu.identity.uuid.as_ref() == Some(uuid))
         };
         let mut slots = partial.sample.driver.indexed_slots();
         let awaits_refusal =

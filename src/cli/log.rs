@@ -25,6 +25,12 @@ pub fn start(flags: &Common) {
     install(flags, io::stderr, false);
 }
 
+pub fn warn_of(warnings: &[String]) {
+    for warning in warnings {
+        tracing::warn!("{warning}");
+    }
+}
+
 /// The log of the service, which drops lines instead of waiting for standard error.
 ///
 /// Dropping it gives the queued lines a short time to be written.

@@ -3,6 +3,7 @@
 mod args;
 mod binding;
 mod choose;
+mod forget;
 mod log;
 mod output;
 mod pick;
@@ -11,6 +12,7 @@ mod report;
 mod run;
 mod runtime;
 mod serve;
+mod settings_file;
 mod setup;
 mod start;
 mod values;

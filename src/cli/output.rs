@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::Context;
+use itertools::Itertools;
 
 use crate::render::plain;
 
@@ -35,4 +36,16 @@ pub fn note(text: &str) {
 /// Returns the one line with which the program reports the error that ends it.
 pub fn error_line(error: &anyhow::Error) -> String {
     format!("topo-exporter: {}\n", plain(&format!("{error:#}")))
+}
+
+/// Returns clap's message and its tips on one line, without the usage that follows them.
+pub fn usage_error(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let message = text
+        .lines()
+        .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more information"))
+        .map(str::trim)
+        .filter(|line| !line.is_empty())
+        .join(" ");
+    message.trim_start_matches("error: ").into()
 }

@@ -98,7 +98,7 @@ pub fn flags() -> String {
         "# Subcommands and flags\n\n\
          <!-- Generated from src/cli/args.rs by `make docs`. -->\n\n\
          {description}\n\
-         A flag overrides its variable.\n"
+         A flag beats its variable, which beats the [settings file](install.md#settings).\n"
     );
     for section in sections(&cli) {
         page += &format!("\n## {}\n\n{}\n", section.title, section.summary);

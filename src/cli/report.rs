@@ -8,14 +8,14 @@ use std::{
 };
 
 use super::{
-    args::{Format, Status, Whereami},
+    args::{Check, Format, Status, Whereami},
     output::{EXIT_NO, print},
     runtime::with_sampler,
     waiting,
 };
 use crate::{
     assess,
-    model::Snapshot,
+    model::{HealthCheck, Snapshot},
     read::process,
     render::{check, json, metrics, status, whereami},
     sampler::Settings,
@@ -59,13 +59,21 @@ fn output_takes_colour() -> bool {
     io::stdout().is_terminal() && env::var_os("NO_COLOR").is_none() && !is_dumb_terminal
 }
 
-pub fn check(settings: Settings) -> anyhow::Result<ExitCode> {
+pub fn check(flags: &Check, settings: Settings) -> anyhow::Result<ExitCode> {
+    if !flags.recover_after.is_zero() && settings.store.is_none() {
+        let folder = flags.common.state_dir.display();
+        tracing::warn!(%folder, "without the service's state folder, --recover-after knows only Xids");
+    }
+    let check = HealthCheck {
+        fail_on: flags.fail_on.clone(),
+        recover_after: flags.recover_after,
+    };
     let snapshot = take_snapshot(settings)?;
-    let problems = assess::problems(&snapshot);
+    let problems = assess::problems(&snapshot, &check);
     if problems.is_empty() {
         return Ok(ExitCode::SUCCESS);
     }
-    print(&check::render(&problems))?;
+    print(&check::render(&snapshot, &problems))?;
     Ok(EXIT_NO.into())
 }
 

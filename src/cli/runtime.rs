@@ -6,8 +6,8 @@ use anyhow::{Context, anyhow};
 
 use crate::sampler::{Sampler, Settings};
 
-/// This is enough for every source to be stuck at once, beside a password check.
-const MAX_BLOCKING_THREADS: usize = 12;
+/// This is enough for every source to be stuck at once, beside a password check and a write.
+const MAX_BLOCKING_THREADS: usize = 16;
 /// Reader threads sleep from one scrape to the next, instead of being made anew for each.
 const IDLE_THREAD_LIFETIME: Duration = Duration::from_secs(3600);
 

@@ -9,7 +9,7 @@ use tokio::{
 
 use super::{
     args::Serve,
-    log::BackgroundLog,
+    log::{self, BackgroundLog},
     output::{EXIT_ERROR, error_line},
     runtime::with_sampler,
 };
@@ -20,8 +20,13 @@ use crate::{
 };
 
 /// If the settings could not be made, that is reported like any other error of the service.
-pub fn serve(flags: &Serve, settings: anyhow::Result<Settings>) -> anyhow::Result<ExitCode> {
+pub fn serve(
+    flags: &Serve,
+    settings: anyhow::Result<Settings>,
+    warnings: &[String],
+) -> anyhow::Result<ExitCode> {
     let log = BackgroundLog::start(&flags.common)?;
+    log::warn_of(warnings);
     match settings.and_then(|settings| serve_until_stopped(flags, settings)) {
         Ok(()) => Ok(ExitCode::SUCCESS),
         // The error goes through the log's queue. Written directly to a full pipe, it would keep
@@ -43,7 +48,11 @@ fn serve_until_stopped(flags: &Serve, settings: Settings) -> anyhow::Result<()> 
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
         let listeners = listen(&flags.listen)?;
-        sampler.warm_up();
+        if sampler.settings().store.is_none() && flags.common.xml.is_none() {
+            let folder = flags.common.state_dir.display();
+            tracing::info!(%folder, "there is no state folder, so a restart forgets all faults");
+        }
+        sampler.sample_at_start_and_on_faults();
         tokio::select! {
             never = http::serve(listeners, access, sampler.clone(), host) => match never {},
             _ = terminate.recv() => {}

@@ -3,17 +3,23 @@
 
 use std::{
     env,
+    io::ErrorKind,
     path::{self, Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 
 use super::args::{Common, Owner};
 use crate::{
     model::{Policy, Visibility},
-    read::host::{hwloc, xml},
+    read::{
+        host::{hwloc, xml},
+        process,
+    },
     sampler::{AccessibleTo, Purpose, Settings},
+    store::Store,
 };
 
 const DEFAULT_LIBRARY: &str = "libnvidia-ml.so.1";
@@ -35,6 +41,7 @@ pub unsafe fn settings(flags: &Common, purpose: Purpose) -> anyhow::Result<Setti
     Ok(Settings {
         purpose,
         policy: policy(flags)?,
+        store: store(flags, &root)?,
         root,
         described,
         accessible_to: flags.accessible_to,
@@ -76,6 +83,22 @@ fn library(flags: &Common) -> Option<PathBuf> {
         (Some(library), _) => Some(library.clone()),
         (None, Some(_)) => None,
         (None, None) => Some(DEFAULT_LIBRARY.into()),
+    }
+}
+
+/// An export describes another machine, of which nothing is remembered here.
+fn store(flags: &Common, root: &Path) -> anyhow::Result<Option<Arc<Store>>> {
+    let folder = &flags.state_dir;
+    if flags.xml.is_some() {
+        return Ok(None);
+    }
+    match folder.metadata() {
+        Ok(metadata) if !metadata.is_dir() => {
+            bail!("--state.dir {}: it is not a folder", folder.display())
+        }
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        // Any other error is reported by the source, and the exporter runs without it.
+        _ => Ok(Some(Arc::new(Store::new(folder, process::boot_id(root)?)))),
     }
 }
 

@@ -1,16 +1,17 @@
 //! Parses the command line, sets the process up, and runs the subcommand.
 
-use std::{env, process::ExitCode};
+use std::{env, ffi::OsString, process::ExitCode};
 
 use anyhow::anyhow;
 use clap::Parser;
-use itertools::Itertools;
 
 use super::{
     args::{Cli, Command, Common},
-    log,
-    output::{EXIT_ERROR, EXIT_NOT_STARTED, error_line, note, print},
-    pick, reference, report, run, serve, setup,
+    forget, log,
+    output::{EXIT_ERROR, EXIT_NOT_STARTED, error_line, note, print, usage_error},
+    pick, reference, report, run, serve,
+    settings_file::Variables,
+    setup,
 };
 use crate::{
     read::nvml::{protocol::WORKER_ARGUMENT, worker},
@@ -24,16 +25,8 @@ pub unsafe fn main() -> ExitCode {
     if first_argument == WORKER_ARGUMENT {
         worker::main();
     }
-    let outcome = match Cli::try_parse() {
-        Ok(cli) => {
-            let command = cli.command.unwrap_or(Command::Serve(cli.serve));
-            // SAFETY: the caller has no other thread, and parsing has started none.
-            unsafe { run_command(command) }
-        }
-        Err(help) if !help.use_stderr() => print(&help.to_string()),
-        Err(error) => Err(anyhow!(usage_error(&error))),
-    };
-    outcome.unwrap_or_else(|error| {
+    // SAFETY: the caller has no other thread.
+    unsafe { parse_and_run() }.unwrap_or_else(|error| {
         note(&error_line(&error));
         ExitCode::from(if first_argument == "run" {
             EXIT_NOT_STARTED
@@ -45,52 +38,72 @@ pub unsafe fn main() -> ExitCode {
 
 /// # Safety
 /// No other thread may exist.
-unsafe fn run_command(command: Command) -> anyhow::Result<ExitCode> {
+unsafe fn parse_and_run() -> anyhow::Result<ExitCode> {
+    // The set-up changes variables, which the job of `run` must get as they were.
+    let environment = env::vars_os().collect();
+    let variables = Variables::new();
+    // SAFETY: the caller has no other thread, and nothing in this function starts one.
+    let mut warnings = unsafe { variables.tidy_environment() };
+    let mut command = match parse() {
+        Err(help) if !help.use_stderr() => return print(&help.to_string()),
+        command => command.map_err(|error| anyhow!(usage_error(&error)))?,
+    };
+    // The first parse has told which file to read, and the second takes its variables in.
+    if let Some(flags) = command.common() {
+        // SAFETY: as above.
+        warnings.extend(unsafe { variables.apply_file(flags.config_file.as_deref()) }?);
+        command = parse().map_err(|error| anyhow!(usage_error(&error)))?;
+    }
+    drop(variables);
+    // SAFETY: as above.
+    unsafe { run_command(command, environment, &warnings) }
+}
+
+fn parse() -> Result<Command, clap::Error> {
+    let cli = Cli::try_parse()?;
+    Ok(cli.command.unwrap_or(Command::Serve(cli.serve)))
+}
+
+/// `warnings` are logged as soon as there is a log.
+///
+/// # Safety
+/// No other thread may exist.
+unsafe fn run_command(
+    command: Command,
+    environment: Vec<(OsString, OsString)>,
+    warnings: &[String],
+) -> anyhow::Result<ExitCode> {
     // SAFETY: each arm below makes its settings once, before it runs anything that starts a thread.
     let settings = |flags: &Common, purpose: Purpose| unsafe { setup::settings(flags, purpose) };
-    let subcommand_settings = |flags: &Common, purpose: Purpose| -> anyhow::Result<Settings> {
+    let prepare = |flags: &Common, purpose: Purpose| -> anyhow::Result<Settings> {
         log::start(flags);
+        log::warn_of(warnings);
         settings(flags, purpose)
     };
     match command {
-        Command::Serve(flags) => serve::serve(&flags, settings(&flags.common, Purpose::Service)),
-        Command::Metrics(flags) => {
-            report::metrics(subcommand_settings(&flags, Purpose::FullReport)?)
+        Command::Serve(flags) => {
+            serve::serve(&flags, settings(&flags.common, Purpose::Service), warnings)
         }
-        Command::Check(flags) => report::check(subcommand_settings(&flags, Purpose::FullReport)?),
-        Command::Status(flags) => report::status(
+        Command::Metrics(flags) => report::metrics(prepare(&flags, Purpose::FullReport)?),
+        Command::Check(flags) => {
+            report::check(&flags, prepare(&flags.common, Purpose::FullReport)?)
+        }
+        Command::Forget(flags) => {
+            forget::forget(&flags, prepare(&flags.common, Purpose::Verdicts)?)
+        }
+        Command::Status(flags) => {
+            report::status(&flags, prepare(&flags.common, Purpose::Verdicts)?)
+        }
+        Command::Whereami(flags) => {
+            report::whereami(&flags, prepare(&flags.common, Purpose::Verdicts)?)
+        }
+        Command::Pick(flags) => pick::pick(&flags, prepare(&flags.common, Purpose::Choice)?),
+        Command::Run(flags) => run::run(
             &flags,
-            subcommand_settings(&flags.common, Purpose::Verdicts)?,
+            prepare(&flags.common, Purpose::Choice)?,
+            environment,
         ),
-        Command::Whereami(flags) => report::whereami(
-            &flags,
-            subcommand_settings(&flags.common, Purpose::Verdicts)?,
-        ),
-        Command::Pick(flags) => {
-            pick::pick(&flags, subcommand_settings(&flags.common, Purpose::Choice)?)
-        }
-        Command::Run(flags) => {
-            // The set-up changes hwloc's variables, which the job must get as they were.
-            let environment = env::vars_os().collect();
-            run::run(
-                &flags,
-                subcommand_settings(&flags.common, Purpose::Choice)?,
-                environment,
-            )
-        }
         Command::Completions { shell } => print(&reference::completions(shell)),
         Command::Man => print(&reference::man_page()?),
     }
-}
-
-/// Returns clap's message and its tips on one line, without the usage that follows them.
-fn usage_error(error: &clap::Error) -> String {
-    let text = error.to_string();
-    let message = text
-        .lines()
-        .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more information"))
-        .map(str::trim)
-        .filter(|line| !line.is_empty())
-        .join(" ");
-    message.trim_start_matches("error: ").into()
 }

@@ -7,9 +7,10 @@ use clap::{
     builder::{EnumValueParser, PossibleValue, TypedValueParser},
 };
 
-use crate::{model::ParseError, sampler::AccessibleTo};
-
-const MAX_DURATION: Duration = Duration::from_secs(366 * 24 * 3600);
+use crate::{
+    model::{CardName, DeviceName, Mask, ParseError, parse_duration},
+    sampler::AccessibleTo,
+};
 
 /// clap's parser for an enum, made to ignore letter case and surrounding spaces.
 #[derive(Clone)]
@@ -52,23 +53,24 @@ pub fn pid(text: &str) -> Result<u32, ParseError> {
     }
 }
 
-/// Parses a duration. It is limited to a year, so that adding it to a time cannot overflow.
-pub fn duration(text: &str) -> Result<Duration, ParseError> {
-    match humantime::parse_duration(&text.trim().to_ascii_lowercase()) {
-        Ok(duration) if duration <= MAX_DURATION => Ok(duration),
-        _ => Err(ParseError::new(
-            text,
-            "a duration of at most a year with a unit, such as 200ms, 30s or 15m",
-        )),
-    }
-}
-
 pub fn positive_duration(text: &str) -> Result<Duration, ParseError> {
-    let duration = duration(text)?;
+    let duration = parse_duration(text)?;
     if duration.is_zero() {
         return Err(ParseError::new(text, "above zero"));
     }
     Ok(duration)
+}
+
+pub fn card_name(text: &str) -> Result<CardName, ParseError> {
+    if let Ok(Mask::Only(names)) = text.parse()
+        && let [DeviceName::Card(name)] = &names[..]
+    {
+        return Ok(name.clone());
+    }
+    Err(ParseError::new(
+        text,
+        "the index, UUID or PCI address of one GPU",
+    ))
 }
 
 pub fn accessible_to(text: &str) -> Result<AccessibleTo, ParseError> {

@@ -18,7 +18,8 @@ use super::{
     replies,
 };
 use crate::{
-    model::{Policy, Snapshot},
+    assess,
+    model::{HealthCheck, Policy, Snapshot, parse_duration},
     render::{json, metrics, page, pick},
     sampler::Sampler,
     select::{self, Wanted},
@@ -53,6 +54,7 @@ pub fn router(sampler: Sampler, host: String) -> Router {
         .route("/metrics", get(get_metrics))
         .route("/api/v1/snapshot", get(get_snapshot))
         .route("/api/v1/pick", get(get_pick))
+        .route("/api/v1/health", get(get_health))
         .route(HEALTHY_PATH, get(get_probe))
         .route(READY_PATH, get(get_probe))
         .fallback(not_found)
@@ -135,6 +137,23 @@ async fn get_pick(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> 
             Ok(replies::json(StatusCode::CONFLICT, document))
         }
     }
+}
+
+async fn get_health(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> Reply {
+    let fail_on = parameters::query(&uri, "fail_on", str::parse)?;
+    let recover_after = parameters::query(&uri, "recover_after", parse_duration)?;
+    let check = HealthCheck {
+        fail_on: fail_on.unwrap_or_default(),
+        recover_after: recover_after.unwrap_or_default(),
+    };
+    let snapshot = app.snapshot(&uri, &headers).await?;
+    let problems = assess::problems(&snapshot, &check);
+    let status = if problems.is_empty() {
+        StatusCode::OK
+    } else {
+        StatusCode::SERVICE_UNAVAILABLE
+    };
+    Ok(replies::json(status, json::health(&snapshot, &problems)))
 }
 
 /// Answers without a sample, because a broken card must not get the exporter restarted.

@@ -35,11 +35,14 @@ pub struct Evidence {
     pub usage: Usage,
     pub compute_mode: Reading<ComputeMode>,
     pub recovery_action: Reading<RecoveryAction>,
-    /// One of the calls answered that the card needs a reset.
-    pub reset_demanded: bool,
+    /// The first error of any call that says that the card is faulty. See [`Gap::is_alarm`].
+    pub alarm: Option<Gap>,
     pub remapped_rows: Reading<RemappedRows>,
     pub retirement_pending: Reading<bool>,
-    pub fabric_ready: Reading<bool>,
+    pub sram_threshold_exceeded: Reading<bool>,
+    pub fabric: Reading<Fabric>,
+    /// This is unsupported unless confidential computing is on.
+    pub accepts_confidential_work: Reading<bool>,
     pub licensed: Reading<bool>,
     pub mig: Reading<Mig>,
     /// The far end of each link that is up.
@@ -53,27 +56,46 @@ impl Evidence {
             Err(_) => &[],
         }
     }
+
+    pub fn is_split(&self) -> bool {
+        self.mig.as_ref().is_ok_and(|mig| mig.enabled)
+    }
+
+    pub fn fabric_is_starting(&self) -> bool {
+        let fabric = self.fabric.as_ref();
+        fabric.is_ok_and(|fabric| fabric.state == FabricState::Starting)
+    }
 }
 
-/// A reading that no verdict needs. Each is read and reported by itself, so that one which is late
-/// or fails costs only its own series.
+/// A reading that does not decide whether a card can take a job. Each is read and reported by
+/// itself, so that one which is late or fails costs no other.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, VariantArray, Serialize, Deserialize,
 )]
 pub enum Detail {
+    /// The bits are those of [`THROTTLE_REASONS`].
+    ThrottleBits,
+    EccUncorrectable,
+    PcieWidth,
+    PcieGeneration,
     UtilizationPercent,
     TemperatureCelsius,
     PowerMilliwatts,
     PowerLimitMilliwatts,
-    /// The bits are those of [`THROTTLE_REASONS`].
-    ThrottleBits,
     PersistenceEnabled,
     EccCorrectable,
-    EccUncorrectable,
-    PcieWidth,
     PcieMaxWidth,
-    PcieGeneration,
     PcieMaxGeneration,
+}
+
+impl Detail {
+    /// The details that show a degradation. Every subcommand reads these, before any other.
+    pub const OF_HEALTH: [Self; 4] = [
+        Self::ThrottleBits,
+        Self::EccUncorrectable,
+        Self::PcieWidth,
+        Self::PcieGeneration,
+    ];
 }
 
 /// The details of one card that have arrived in this sample.
@@ -85,21 +107,32 @@ impl Details {
         self.0.get(&detail)?.as_ref().ok().copied()
     }
 
-    /// Whether one of the calls answered that the card needs a reset.
-    pub fn reset_demanded(&self) -> bool {
-        self.0.values().any(|value| *value == Err(Gap::NeedsReset))
+    /// A detail that has not arrived is late.
+    pub fn reading(&self, detail: Detail) -> Reading<u64> {
+        self.0.get(&detail).cloned().unwrap_or(Err(Gap::Late))
+    }
+
+    /// Returns the errors that say that the card is faulty.
+    pub fn alarms(&self) -> impl Iterator<Item = &Gap> {
+        let gaps = self.0.values().filter_map(|value| value.as_ref().err());
+        gaps.filter(|gap| gap.is_alarm())
     }
 }
 
-/// NVML's reasons for holding clocks down. Bit 0 is left out, because it only means "idle".
+pub const THROTTLE_IDLE: u64 = 0x1;
+pub const THROTTLE_SW_THERMAL: u64 = 0x20;
+pub const THROTTLE_HW_THERMAL: u64 = 0x40;
+pub const THROTTLE_POWER_BRAKE: u64 = 0x80;
+
+/// NVML's reasons for holding clocks down, apart from being idle.
 pub const THROTTLE_REASONS: [(u64, &str); 8] = [
     (0x2, "application_clocks"),
     (0x4, "sw_power_cap"),
     (0x8, "hw_slowdown"),
     (0x10, "sync_boost"),
-    (0x20, "sw_thermal_slowdown"),
-    (0x40, "hw_thermal_slowdown"),
-    (0x80, "hw_power_brake"),
+    (THROTTLE_SW_THERMAL, "sw_thermal_slowdown"),
+    (THROTTLE_HW_THERMAL, "hw_thermal_slowdown"),
+    (THROTTLE_POWER_BRAKE, "hw_power_brake"),
     (0x100, "display_clocks"),
 ];
 
@@ -155,6 +188,7 @@ pub enum RecoveryAction {
     #[strum(serialize = "drain_p2p")]
     DrainP2p,
     DrainAndReset,
+    RecoverImexDomain,
     /// A value that is newer than this program.
     Other,
 }
@@ -165,6 +199,26 @@ pub struct RemappedRows {
     pub uncorrectable: u32,
     pub pending: bool,
     pub failed: bool,
+}
+
+/// A card's place in the NVLink fabric of its NVSwitches.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Fabric {
+    pub state: FabricState,
+    /// It is all zeros on a machine whose fabric reaches no other host.
+    pub cluster_uuid: [u8; 16],
+    pub clique_id: u32,
+    pub is_unhealthy: bool,
+    pub has_reduced_bandwidth: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum FabricState {
+    NotStarted,
+    /// The card's probe has been sent, and the fabric manager has not answered it.
+    Starting,
+    Joined,
+    Failed,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,15 +1,11 @@
 //! What was read from NVIDIA's driver as a whole.
 
-use std::{
-    collections::BTreeMap,
-    sync::Arc,
-    time::{Instant, SystemTime},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use strum::{Display, VariantArray};
 
-use super::{Details, Evidence, Gap, GpuUuid, Identity, NvmlIndex, PciAddress};
+use super::{Details, Evidence, Gap, Identity, NvmlIndex, PciAddress};
 
 #[derive(Clone, Copy, Debug, PartialEq, Display, VariantArray, Serialize, Deserialize)]
 #[strum(serialize_all = "snake_case")]
@@ -33,7 +29,6 @@ pub struct Driver {
     pub slots: Vec<Slot>,
     /// Device files are tried only for the cards on the bus that NVML does not name.
     pub device_files: BTreeMap<PciAddress, DeviceFile>,
-    pub xids: BTreeMap<GpuUuid, XidCounts>,
 }
 
 impl Driver {
@@ -44,7 +39,6 @@ impl Driver {
             versions: None,
             slots: Vec::new(),
             device_files: BTreeMap::new(),
-            xids: BTreeMap::new(),
         }
     }
 
@@ -94,6 +88,15 @@ impl Answer {
         matches!(self, Self::Refused(Gap::Denied | Gap::Unsupported))
     }
 
+    /// Whether the answer by itself shows a fault.
+    pub fn is_fault(&self) -> bool {
+        match self {
+            Self::Refused(gap) => gap.is_alarm() || self.is_lost(),
+            Self::Hung => true,
+            Self::Read(_) | Self::Crashed | Self::Late => false,
+        }
+    }
+
     /// NVML gives `Unknown` for the handle of a card that was already dead when it started.
     pub fn is_lost(&self) -> bool {
         matches!(self, Self::Refused(Gap::Lost | Gap::Unknown))
@@ -110,14 +113,4 @@ pub enum DeviceFile {
     NotGiven,
     /// Opening it has not returned.
     Late,
-}
-
-/// The Xids of one card, by code.
-pub type XidCounts = BTreeMap<u64, XidCount>;
-
-#[derive(Clone, Copy, Debug)]
-pub struct XidCount {
-    pub count: u64,
-    pub last: Instant,
-    pub last_timestamp: SystemTime,
 }

@@ -1,8 +1,11 @@
 //! Data only: what was read, what was concluded, and the policy between the two.
 
 mod card;
+mod causes;
 mod device_name;
 mod driver;
+mod duration;
+mod history;
 mod host;
 mod id_set;
 mod ids;
@@ -11,12 +14,16 @@ mod owners;
 mod parse_error;
 mod pci;
 mod policy;
+mod problem;
 mod reading;
+mod reason;
 mod sample;
 mod snapshot;
 mod verdict;
+mod xids;
 
 pub use {
-    card::*, device_name::*, driver::*, host::*, id_set::*, ids::*, numbering::*, owners::*,
-    parse_error::*, pci::*, policy::*, reading::*, sample::*, snapshot::*, verdict::*,
+    card::*, causes::*, device_name::*, driver::*, duration::*, history::*, host::*, id_set::*,
+    ids::*, numbering::*, owners::*, parse_error::*, pci::*, policy::*, problem::*, reading::*,
+    reason::*, sample::*, snapshot::*, verdict::*, xids::*,
 };

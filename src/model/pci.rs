@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, ops::RangeInclusive, sync::Arc};
 
-use super::{CpuSet, NodeId, PciAddress};
+use super::{CpuSet, NodeId, PciAddress, Reading};
 
 // These are vendor ids.
 const NVIDIA: u16 = 0x10de;
@@ -112,8 +112,10 @@ impl PciDevice {
 /// Which driver has a GPU, and whether it responds. Unlike its place, this can change at any time.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Binding {
-    /// It is bound to NVIDIA's driver, or to none.
+    /// It is bound to NVIDIA's driver.
     Usual,
+    /// It is bound to no driver.
+    Unbound,
     /// Its configuration space reads all ones, as when it has fallen off the bus.
     Unresponsive,
     /// It is set aside for a virtual machine.
@@ -122,12 +124,51 @@ pub enum Binding {
     OtherDriver,
 }
 
+impl Binding {
+    /// Whether it responds, and no foreign driver has it.
+    pub fn may_be_listed_by_nvml(&self) -> bool {
+        matches!(self, Self::Usual | Self::Unbound)
+    }
+}
+
+/// A port of an RDMA NIC. The NIC's name is no part of this, because it can change at a reboot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PortId {
+    pub nic_address: PciAddress,
+    pub number: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Port {
+    pub nic_name: String,
+    pub is_active: bool,
+    /// A port that is not active has no rate.
+    pub bytes_per_second: Option<u64>,
+}
+
+/// The ports of each RDMA NIC, by their numbers.
+pub type Ports = BTreeMap<PciAddress, Reading<BTreeMap<u32, Port>>>;
+
 #[derive(Clone, Debug, Default)]
 pub struct Bus {
     /// The devices that have a [`DeviceKind`].
     pub devices: Arc<BTreeMap<PciAddress, PciDevice>>,
     /// The binding of each NVIDIA GPU among them.
     pub gpus: BTreeMap<PciAddress, Binding>,
+}
+
+impl Bus {
+    pub fn has_gpu_and_rdma_nic(&self) -> bool {
+        let mut devices = self.devices.values();
+        !self.gpus.is_empty() && devices.any(|device| !device.rdma_names.is_empty())
+    }
+}
+
+/// The NUMA node and the CPUs that are next to a device.
+#[derive(Clone, Debug, Default)]
+pub struct Locality {
+    pub node: Option<NodeId>,
+    pub cpus: Option<CpuSet>,
 }
 
 /// The path between two devices, in the terms of `nvidia-smi topo`.

@@ -15,12 +15,26 @@ pub enum Gap {
     Lost,
     #[error("the GPU needs a reset")]
     NeedsReset,
+    #[error("a power cable of the GPU is not attached")]
+    PowerCableMissing,
+    #[error("the GPU's interrupts do not work")]
+    InterruptFault,
     #[error("the driver gave an unknown error")]
     Unknown,
     #[error("no answer in time")]
     Late,
     #[error("{0}")]
     Failed(String),
+}
+
+impl Gap {
+    /// Whether this error says that the card itself is faulty, whichever call it came from.
+    pub fn is_alarm(&self) -> bool {
+        matches!(
+            self,
+            Self::NeedsReset | Self::PowerCableMissing | Self::InterruptFault
+        )
+    }
 }
 
 /// Returns the gap of a reading that should have had a value. An unsupported one has not failed.

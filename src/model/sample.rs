@@ -7,8 +7,8 @@ use std::{
 };
 
 use super::{
-    Allocation, Bus, Claims, CpuSet, Cpus, Driver, Gap, IdSet, Limits, Node, NodeId, NodeSet,
-    NvmlStatus, Ram, Reading, Scheduler,
+    Allocation, Bus, Claims, CpuSet, Cpus, Driver, Gap, History, IdSet, Limits, Node, NodeId,
+    NodeSet, NvmlStatus, Ports, Ram, Reading, Scheduler, XidLedger,
 };
 
 /// A reader whose health is reported by itself.
@@ -27,6 +27,9 @@ pub enum Source {
     Slurm,
     Kubernetes,
     Xml,
+    Rdma,
+    KernelLog,
+    State,
 }
 
 #[derive(Clone, Debug)]
@@ -40,6 +43,7 @@ pub struct Health {
 pub struct Sample {
     pub started: Instant,
     pub timestamp: SystemTime,
+    pub since_boot: Duration,
     pub cpus: Reading<Arc<Cpus>>,
     pub nodes: Reading<Vec<Node>>,
     /// The nodes that are a GPU's memory.
@@ -47,7 +51,11 @@ pub struct Sample {
     pub ram: Ram,
     pub limits: Limits,
     pub bus: Reading<Bus>,
+    pub ports: Reading<Ports>,
     pub driver: Driver,
+    pub xids: XidLedger,
+    /// The history in `--state.dir`, if that could be read.
+    pub stored: Option<Arc<History>>,
     /// In any other PID namespace, the driver hides the processes of the host from us.
     pub in_host_pid_namespace: bool,
     pub claims: Reading<Claims>,
@@ -64,12 +72,16 @@ impl Sample {
         Self {
             started: Instant::now(),
             timestamp: SystemTime::now(),
+            since_boot: Duration::ZERO,
             cpus: Err(Gap::Late),
             nodes: Err(Gap::Late),
             gpu_nodes: Err(Gap::Late),
             ram: Ram::unread(Gap::Late),
             limits: Limits::unread(Gap::Late),
             bus: Err(Gap::Late),
+            ports: Err(Gap::Late),
+            xids: XidLedger::default(),
+            stored: None,
             driver: Driver::without_gpus(NvmlStatus::Starting),
             in_host_pid_namespace: false,
             claims: Err(Gap::Late),

@@ -1,11 +1,14 @@
 //! A sample with its conclusions. Every surface renders this.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use super::{
-    CpuSet, CudaIndex, Details, Evidence, GpuIndex, GpuMemory, Identity, Link, Node, NodeId,
-    NodeSet, NvmlStatus, PciAddress, Policy, Reason, RuntimeIndex, Sample, SliceReadings, Verdict,
-    Workload, XidCounts,
+    CpuSet, CudaIndex, Details, Evidence, Faults, GpuIndex, GpuMemory, Identity, Link, Locality,
+    Node, NodeSet, NvmlStatus, PciAddress, Policy, Port, PortId, Reason, RuntimeIndex, Sample,
+    SliceReadings, Verdict, Workload, XidLedger, XidTally,
 };
 
 #[derive(Clone, Debug)]
@@ -17,11 +20,15 @@ pub struct Snapshot {
     pub accessible_nodes: Option<NodeSet>,
     /// The nodes that are a GPU's memory.
     pub gpu_nodes: NodeSet,
+    /// The sample's Xids, without those of a card that has been replaced.
+    pub xids: XidLedger,
     /// The visible GPUs, by index and then address.
     pub gpus: Vec<Gpu>,
     /// How many entries of NVML's list are failing and match no single card on the bus. No series
     /// can name them.
     pub unidentified_gpus: usize,
+    /// One of those entries is known to be faulty, and not only late or unreadable.
+    pub has_unidentified_fault: bool,
     /// Since the previous sample, a card has come, gone or changed its driver.
     pub gpus_changed: bool,
     pub accelerators: Vec<Accelerator>,
@@ -74,12 +81,6 @@ pub enum NodeKind {
     Gpu,
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct Locality {
-    pub node: Option<NodeId>,
-    pub cpus: Option<CpuSet>,
-}
-
 #[derive(Clone, Debug)]
 pub struct Gpu {
     pub identity: Arc<Identity>,
@@ -94,7 +95,10 @@ pub struct Gpu {
     pub is_awaited: bool,
     pub verdict: Verdict,
     pub compute_processes: Option<usize>,
-    pub xids: XidCounts,
+    /// Its Xids in this boot, by code.
+    pub xids: BTreeMap<u64, XidTally>,
+    pub expected: Expected,
+    pub faults: Faults,
     pub slices: Vec<Slice>,
     /// The path to each of [`Snapshot::gpus`].
     pub links: Vec<Option<Link>>,
@@ -109,6 +113,13 @@ impl Gpu {
         self.evidence.as_ref()?.usage.memory.as_ref().ok()
     }
 
+    /// Returns the codes of the fatal Xids that still hold it faulty.
+    pub fn fatal_xids(&self, snapshot: &Snapshot) -> impl Iterator<Item = u64> {
+        let (now, hold) = (snapshot.sample.since_boot, snapshot.policy.xid_hold);
+        let tallies = self.xids.iter();
+        tallies.filter_map(move |(code, tally)| tally.was_fatal_within(hold, now).then_some(*code))
+    }
+
     /// Returns how messages name it, as in `GPU 3 (0000:3b:00.0)`.
     pub fn label(&self) -> String {
         let id = match (self.identity.address, &self.identity.uuid) {
@@ -121,6 +132,16 @@ impl Gpu {
             None => format!("GPU {id}"),
         }
     }
+}
+
+/// The connections against which a card is judged.
+#[derive(Clone, Debug, Default)]
+pub struct Expected {
+    /// This is absent for a card that was not read, or has no NVLink.
+    pub nvlinks: Option<usize>,
+    pub pcie_width: u64,
+    /// The ports that have been active, and are now down or slower, as they were at their best.
+    pub missed_ports: BTreeMap<PortId, Port>,
 }
 
 #[derive(Clone, Debug)]

@@ -1,121 +1,90 @@
-//! Whether a card can take a job, and why not.
+//! Whether a card can take a job, whether it is healthy, and why not.
 
 use std::{collections::BTreeSet, fmt};
 
 use itertools::Itertools;
-use strum::{Display, VariantArray};
 
-use super::{Gap, NvmlStatus};
+use super::{Cause, Degradation, Effect, Reason, Remedy, State};
 
-/// The most serious state comes first. A card's state is the most serious one of its reasons.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, VariantArray)]
-#[strum(serialize_all = "snake_case")]
-pub enum State {
-    Faulty,
-    Disabled,
-    Busy,
-    Unknown,
-    Available,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, VariantArray)]
-#[strum(serialize_all = "snake_case")]
-pub enum Reason {
-    Lost,
-    Hung,
-    ResetRequired,
-    MemoryFault,
-    Xid,
-    Fabric,
-    Prohibited,
-    Mig,
-    Passthrough,
-    OtherDriver,
-    Unlicensed,
-    Memory,
-    Processes,
-    Exclusive,
-    UnattributedMemory,
-    Allocated,
-    Claimed,
-    NoDriver,
-    DriverMismatch,
-    Denied,
-    DriverHung,
-    Unreadable,
-    Unsupported,
-    AllocationUnknown,
-}
-
-impl Reason {
-    pub fn state(self) -> State {
-        use Reason::*;
-        match self {
-            Lost | Hung | ResetRequired | MemoryFault | Xid | Fabric => State::Faulty,
-            Prohibited | Mig | Passthrough | OtherDriver | Unlicensed => State::Disabled,
-            Memory | Processes | Exclusive | UnattributedMemory | Allocated | Claimed => {
-                State::Busy
-            }
-            NoDriver | DriverMismatch | Denied | DriverHung | Unreadable | Unsupported
-            | AllocationUnknown => State::Unknown,
-        }
-    }
-}
-
+/// The causes that hold for a card or a slice. Everything else that is said of it follows from
+/// their rows in the table of causes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
-    pub reasons: BTreeSet<Reason>,
+    pub causes: BTreeSet<Cause>,
     /// Memory was read, and enough of it is free.
     pub free: bool,
 }
 
 impl Verdict {
+    /// Returns why it cannot take a job.
+    pub fn reasons(&self) -> BTreeSet<Reason> {
+        let causes = self.causes.iter();
+        causes.filter_map(|cause| cause.reason()).collect()
+    }
+
     pub fn state(&self) -> State {
-        self.reasons
-            .iter()
-            .map(|reason| reason.state())
-            .min()
-            .unwrap_or(State::Available)
+        let states = self.causes.iter().filter_map(|cause| cause.state());
+        states.min().unwrap_or(State::Available)
     }
 
     pub fn is_available(&self) -> bool {
-        self.reasons.is_empty()
+        self.state() == State::Available
     }
 
     pub fn has(&self, reason: Reason) -> bool {
-        self.reasons.contains(&reason)
+        let mut causes = self.causes.iter();
+        causes.any(|cause| cause.reason() == Some(reason))
+    }
+
+    pub fn degradations(&self) -> BTreeSet<Degradation> {
+        let mut degradations = BTreeSet::new();
+        for cause in &self.causes {
+            if let Effect::Degraded(degradation) = cause.row().effect {
+                degradations.insert(degradation);
+            }
+        }
+        degradations
+    }
+
+    /// Returns the causes that make it unhealthy. The one with the remedy to give comes first.
+    pub fn ailments(&self) -> Vec<Cause> {
+        let causes = self.causes.iter().copied();
+        let ailments = causes.filter(|cause| cause.row().remedy.is_some());
+        ailments.sorted_by_key(|cause| cause.row().remedy).collect()
+    }
+
+    pub fn remedy(&self) -> Option<Remedy> {
+        let causes = self.causes.iter();
+        causes.filter_map(|cause| cause.row().remedy).min()
+    }
+
+    /// Whether evidence is missing that could show a fault.
+    pub fn may_hide_a_fault(&self) -> bool {
+        let mut causes = self.causes.iter();
+        causes.any(|cause| cause.state() == Some(State::Unknown) && cause.row().remedy.is_some())
+    }
+
+    /// Returns `None` for a card of another driver, about whose health nothing can be known.
+    pub fn is_healthy(&self) -> Option<bool> {
+        if self.has(Reason::Passthrough) || self.has(Reason::OtherDriver) {
+            return None;
+        }
+        Some(self.remedy().is_none())
     }
 }
 
-/// Spells a verdict as `available` or as `busy (memory, processes)`.
+/// Spells a verdict as `available`, `busy (memory, processes)` or `available, degraded (ecc)`.
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.reasons.is_empty() {
-            return self.state().fmt(f);
+        write!(f, "{}", self.state())?;
+        let reasons = self.reasons();
+        if !reasons.is_empty() {
+            write!(f, " ({})", reasons.iter().format(", "))?;
         }
-        write!(f, "{} ({})", self.state(), self.reasons.iter().format(", "))
+        let degradations = self.degradations();
+        if !degradations.is_empty() {
+            write!(f, ", degraded ({})", degradations.iter().format(", "))?;
+        }
+        Ok(())
     }
-}
-
-/// Something that makes a health check fail.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Problem {
-    /// A GPU or a slice is faulty, or its health could not be read.
-    Gpu {
-        label: String,
-        verdict: Verdict,
-    },
-    /// NVML lists this many failing GPUs that match no single card on the bus.
-    UnidentifiedGpus(usize),
-    MissingGpus {
-        expected: usize,
-        present: usize,
-    },
-    /// NVML does not work, and nothing else can tell whether the machine has GPUs.
-    Driver {
-        status: NvmlStatus,
-        cause: Option<String>,
-    },
-    /// The PCI bus could not be read, so a card that NVML does not list would go unnoticed.
-    Bus(Gap),
 }

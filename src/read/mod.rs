@@ -3,6 +3,8 @@
 pub mod assignments;
 mod files;
 pub mod host;
+pub mod kernel_log;
 pub mod nvml;
 pub mod owners;
 pub mod process;
+pub mod xids;

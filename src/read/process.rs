@@ -1,11 +1,13 @@
 //! Facts about processes. They come only from files whose read never waits for the process itself.
 
-use std::path::Path;
+use std::{path::Path, time::SystemTime};
+
+use nix::time::{ClockId, clock_gettime};
 
 use super::files;
 use crate::{
     claims,
-    model::{CpuSet, Reading},
+    model::{CpuSet, Moment, Reading},
 };
 
 /// This is the kernel's `PROC_PID_INIT_INO`.
@@ -21,9 +23,22 @@ pub fn host_name() -> anyhow::Result<String> {
     Ok(nix::unistd::gethostname()?.to_string_lossy().into())
 }
 
-pub(super) fn boot_id(root: &Path) -> Reading<String> {
-    let path = root.join("proc/sys/kernel/random/boot_id");
-    files::required(&path, files::parse(&path))
+/// The time since boot leaves out suspensions, as the times in the kernel log do.
+pub fn now() -> Moment {
+    let since_boot = clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has this clock");
+    Moment {
+        since_boot: since_boot.into(),
+        timestamp: SystemTime::now(),
+    }
+}
+
+/// A root that lacks the boot id is taken to belong to the running kernel.
+pub fn boot_id(root: &Path) -> Reading<String> {
+    let read = |root: &Path| {
+        let path = root.join("proc/sys/kernel/random/boot_id");
+        files::required(&path, files::parse(&path))
+    };
+    read(root).or_else(|_| read(Path::new("/")))
 }
 
 pub(super) fn name(root: &Path, pid: u32) -> Option<String> {

@@ -5,9 +5,9 @@ use std::{collections::BTreeSet, fmt::Display, time::UNIX_EPOCH};
 
 use serde::Serialize;
 
-use super::text;
+use super::{check, text};
 use crate::{
-    model::{self, GpuIndex, GpuMemory, Minor, Ram, Snapshot, Workload},
+    model::{self, GpuIndex, GpuMemory, Minor, ProblemKind, Ram, Snapshot, Workload},
     select::Selection,
 };
 
@@ -85,6 +85,10 @@ struct Gpu<'a> {
     summary: GpuSummary<'a>,
     minor: Option<Minor>,
     model: Option<&'a str>,
+    serial: Option<&'a str>,
+    healthy: Option<bool>,
+    degraded: Vec<String>,
+    remedy: Option<String>,
     cpulist: Option<String>,
     processes: Option<usize>,
     links: Vec<Link>,
@@ -155,10 +159,32 @@ struct Source {
 
 #[derive(Serialize)]
 struct Pick<'a> {
-    gpus: Vec<GpuId<'a>>,
+    gpus: Vec<PickedGpu<'a>>,
     cuda_visible_devices: String,
     cpulist: String,
     numa_nodes: Vec<u32>,
+}
+
+#[derive(Serialize)]
+struct PickedGpu<'a> {
+    #[serde(flatten)]
+    id: GpuId<'a>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    degraded: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Health<'a> {
+    ok: bool,
+    problems: Vec<Problem<'a>>,
+}
+
+#[derive(Serialize)]
+struct Problem<'a> {
+    class: String,
+    message: String,
+    gpu: Option<GpuId<'a>>,
+    remedy: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -200,7 +226,7 @@ fn memory(
 }
 
 fn verdict(verdict: &model::Verdict) -> Verdict {
-    let reasons = verdict.reasons.iter().map(ToString::to_string).collect();
+    let reasons = verdict.reasons().iter().map(ToString::to_string).collect();
     Verdict {
         state: verdict.state().to_string(),
         available: verdict.is_available(),
@@ -230,6 +256,11 @@ fn id(gpu: &model::Gpu) -> GpuId<'_> {
     }
 }
 
+fn degradations(gpu: &model::Gpu) -> Vec<String> {
+    let degradations = gpu.verdict.degradations();
+    degradations.iter().map(ToString::to_string).collect()
+}
+
 fn summary(gpu: &model::Gpu) -> GpuSummary<'_> {
     GpuSummary {
         id: id(gpu),
@@ -255,6 +286,10 @@ fn gpu<'a>(snapshot: &Snapshot, gpu: &'a model::Gpu) -> Gpu<'a> {
         summary: summary(gpu),
         minor: gpu.identity.minor,
         model: gpu.identity.model.as_deref(),
+        serial: gpu.identity.serial.as_deref(),
+        healthy: gpu.verdict.is_healthy(),
+        degraded: degradations(gpu),
+        remedy: as_text(gpu.verdict.remedy()),
         cpulist: as_text(gpu.locality.cpus.as_ref()),
         processes: gpu.compute_processes,
         links: snapshot
@@ -334,11 +369,36 @@ pub fn snapshot<'a>(snapshot: &'a Snapshot) -> String {
 }
 
 pub fn pick(selection: &Selection) -> String {
+    let gpus = selection.gpus.iter().map(|gpu| PickedGpu {
+        id: id(gpu),
+        degraded: degradations(gpu),
+    });
     line(&Pick {
-        gpus: selection.gpus.iter().map(|gpu| id(gpu)).collect(),
+        gpus: gpus.collect(),
         cuda_visible_devices: text::uuids(selection),
         cpulist: selection.cpus.to_string(),
         numa_nodes: selection.nodes.iter().collect(),
+    })
+}
+
+pub fn health<'a>(snapshot: &Snapshot, problems: &[model::Problem<'a>]) -> String {
+    let describe = |problem: &model::Problem<'a>| {
+        let (gpu, remedy) = match problem.kind {
+            ProblemKind::Gpu(gpu) => (Some(gpu), gpu.verdict.remedy()),
+            ProblemKind::Slice(gpu, slice) => (Some(gpu), slice.verdict.remedy()),
+            ProblemKind::Recovering(gpu, _) => (Some(gpu), None),
+            _ => (None, None),
+        };
+        Problem {
+            class: problem.class.to_string(),
+            message: check::message(snapshot, problem),
+            gpu: gpu.map(id),
+            remedy: as_text(remedy),
+        }
+    };
+    line(&Health {
+        ok: problems.is_empty(),
+        problems: problems.iter().map(describe).collect(),
     })
 }
 

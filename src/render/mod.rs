@@ -1,6 +1,7 @@
 //! Pure: a snapshot as metrics, JSON, a page, or text for a terminal.
 
 mod catalogue;
+pub mod causes;
 pub mod check;
 mod family;
 pub mod json;

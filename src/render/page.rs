@@ -3,7 +3,7 @@
 use askama::Template;
 
 use super::{
-    pick,
+    causes, pick,
     text::{self, NodeGroup, gibibytes, or_empty},
 };
 use crate::{

@@ -4,7 +4,7 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use super::{
-    json,
+    causes, json,
     text::{count, gibibytes, or_empty, plain, uuids},
 };
 use crate::{
@@ -56,6 +56,27 @@ pub fn spark(selection: &Selection) -> String {
         name: "gpu",
         addresses: addresses.collect(),
     })
+}
+
+/// Returns a line for each chosen GPU that is not healthy.
+pub fn degraded_picks(snapshot: &Snapshot, selection: &Selection) -> String {
+    let mut lines = String::new();
+    for gpu in &selection.gpus {
+        let ailments = gpu.verdict.ailments();
+        if !ailments.is_empty() {
+            let mut sentences = ailments
+                .iter()
+                .map(|cause| causes::sentence(snapshot, gpu, *cause));
+            let line = format!(
+                "topo-exporter: for lack of a healthy GPU, took {}, which is {}. {}",
+                gpu.label(),
+                gpu.verdict,
+                sentences.join(" ")
+            );
+            lines += &(plain(&line) + "\n");
+        }
+    }
+    lines
 }
 
 pub fn shortage(snapshot: &Snapshot, wanted: Wanted) -> String {

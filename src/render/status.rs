@@ -1,6 +1,9 @@
 //! The machine on one terminal screen.
 
-use super::text::{self, gibibytes, or_empty, plain};
+use super::{
+    causes,
+    text::{self, gibibytes, or_empty, plain},
+};
 use crate::model::{Gpu, GpuMemory, Node, Slice, Snapshot, State, Verdict};
 
 const BAR_CELLS: usize = 10;
@@ -32,7 +35,7 @@ pub fn render(snapshot: &Snapshot, links: bool, colour: bool) -> String {
             None => "Node unknown".into(),
         });
         for gpu in group.gpus {
-            lines.extend(gpu_lines(gpu, model_width, colour));
+            lines.extend(gpu_lines(snapshot, gpu, model_width, colour));
         }
         for accelerator in group.accelerators {
             lines.push(format!("    {accelerator}"));
@@ -56,8 +59,8 @@ fn node_line(snapshot: &Snapshot, node: &Node) -> String {
     }
 }
 
-/// Returns a GPU's own line, followed by those of its holders and its slices.
-fn gpu_lines(gpu: &Gpu, model_width: usize, colour: bool) -> Vec<String> {
+/// Returns a GPU's own line, followed by what is wrong with it, its holders and its slices.
+fn gpu_lines(snapshot: &Snapshot, gpu: &Gpu, model_width: usize, colour: bool) -> Vec<String> {
     let index = or_empty(gpu.index);
     let address = or_empty(gpu.identity.address);
     let model = plain(text::model(gpu));
@@ -66,6 +69,9 @@ fn gpu_lines(gpu: &Gpu, model_width: usize, colour: bool) -> Vec<String> {
     let mut lines = vec![format!(
         "{index:>3} {address:12} {model:model_width$} {memory:MEMORY_WIDTH$} {verdict}"
     )];
+    if let Some(explanation) = causes::explain(snapshot, gpu, &gpu.verdict) {
+        lines.push(format!("      {}", plain(&explanation)));
+    }
     lines.extend(holders_line(text::holders(&gpu.workloads, &gpu.owners)));
     for slice in &gpu.slices {
         lines.push(slice_line(slice, model_width, colour));
@@ -113,7 +119,8 @@ fn verdict(verdict: &Verdict, colour: bool) -> String {
         return verdict.to_string();
     }
     let code = match verdict.state() {
-        State::Available => GREEN,
+        State::Available if verdict.degradations().is_empty() => GREEN,
+        State::Available => YELLOW,
         State::Busy => YELLOW,
         State::Faulty => RED,
         State::Disabled => CYAN,

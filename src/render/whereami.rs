@@ -77,7 +77,7 @@ fn seen_gpu(snapshot: &Snapshot, process: &Process, gpu: &Gpu) -> Option<SeenGpu
 fn machine_index(snapshot: &Snapshot, gpu: &Gpu) -> Option<MachineIndex> {
     let on_bus = snapshot.sample.bus.iter().flat_map(|bus| &bus.gpus);
     let position = on_bus
-        .filter(|(_, binding)| matches!(binding, Binding::Usual | Binding::Unresponsive))
+        .filter(|(_, binding)| !matches!(binding, Binding::Vfio | Binding::OtherDriver))
         .position(|(address, _)| Some(*address) == gpu.identity.address);
     match position {
         Some(position) => Some(MachineIndex(position as u32)),

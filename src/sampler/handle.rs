@@ -2,14 +2,14 @@
 
 use std::{
     future,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinHandle,
-    time::timeout,
+    time::{sleep, timeout},
 };
 
 use super::{draft::Draft, reader::Shared, settings::Settings, sources};
@@ -21,6 +21,9 @@ use crate::{
 
 /// How often a subcommand looks at what has arrived, while a sample is slow.
 const LOOK_INTERVAL: Duration = Duration::from_millis(25);
+
+/// A flood of fatal Xids prompts one sample in this time.
+const PAUSE_AFTER_XID: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Sampler {
@@ -68,6 +71,7 @@ impl Sampler {
             if let Some(nvml) = &shared.nvml {
                 nvml.shut_down().await;
             }
+            shared.save_at_exit().await;
         };
         let process_worker_events = async {
             match worker_events {
@@ -120,9 +124,28 @@ impl Sampler {
         Arc::new(snapshot)
     }
 
-    /// Starts a sample now, so that the driver is up and Xids are counted before the first request.
-    pub fn warm_up(&self) {
-        self.join_or_begin_sample(self.shared.settings.timeout);
+    /// Takes the samples that no request asks for. The first is taken now, so that the driver is up
+    /// and Xids are counted. Each fatal Xid prompts another, so that the subcommands hear of it
+    /// through the stored history without waiting for a scrape.
+    pub fn sample_at_start_and_on_faults(&self) {
+        let sampler = self.clone();
+        let limit = self.shared.settings.timeout;
+        let mut draft = self.join_or_begin_sample(limit);
+        tokio::spawn(async move {
+            loop {
+                draft.finished().await;
+                drop(draft);
+                sampler.shared.xids.next_fatal_error().await;
+                // A sample that is being reused would be from before the Xid.
+                sampler.latest().take_if(|draft| draft.snapshot().is_some());
+                draft = sampler.join_or_begin_sample(limit);
+                sleep(PAUSE_AFTER_XID).await;
+            }
+        });
+    }
+
+    fn latest(&self) -> MutexGuard<'_, Option<Draft>> {
+        self.latest.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn settings(&self) -> &Settings {
@@ -131,7 +154,10 @@ impl Sampler {
 
     fn partial_snapshot(&self, draft: &Draft) -> Arc<Snapshot> {
         let sample = draft.partial_sample(|| self.shared.nvml.as_ref().map(Supervisor::driver));
-        self.assess(Arc::new(sample), self.shared.settings.policy.clone())
+        self.assess(
+            self.shared.with_xids(sample),
+            self.shared.settings.policy.clone(),
+        )
     }
 
     /// A request that is in a hurry does not shorten the sample for others, and one that has more
@@ -139,7 +165,7 @@ impl Sampler {
     fn join_or_begin_sample(&self, request_time: Duration) -> Draft {
         let settings = &self.shared.settings;
         let limit = request_time.max(settings.timeout);
-        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut latest = self.latest();
         match &*latest {
             Some(draft) if draft.snapshot().is_none() => {
                 self.extend(draft, limit);

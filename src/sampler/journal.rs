@@ -70,15 +70,19 @@ fn log_nvml_status(snapshot: &Snapshot, is_service: bool) {
 }
 
 fn log_verdict(before: Option<&Gpu>, gpu: &Gpu) {
-    if before.is_some_and(|before| before.verdict.reasons == gpu.verdict.reasons) {
+    if before.is_some_and(|before| before.verdict.causes == gpu.verdict.causes) {
         return;
     }
     let is_working = |gpu: &Gpu| matches!(gpu.verdict.state(), State::Available | State::Busy);
     let label = gpu.label();
     let verdict = gpu.verdict.to_string();
-    if gpu.verdict.state() == State::Faulty {
-        warn!(gpu = label, verdict, "GPU state");
-    } else if is_working(gpu) && before.is_some_and(is_working) {
+    let degradations = gpu.verdict.degradations();
+    let has_same_degradations = before.is_some_and(|it| it.verdict.degradations() == degradations);
+    if gpu.verdict.state() == State::Faulty || (!degradations.is_empty() && !has_same_degradations)
+    {
+        let remedy = gpu.verdict.remedy().map(|remedy| remedy.to_string());
+        warn!(gpu = label, verdict, remedy, "GPU state");
+    } else if is_working(gpu) && before.is_some_and(is_working) && has_same_degradations {
         // Jobs come and go all day.
         debug!(gpu = label, verdict, "GPU state");
     } else {

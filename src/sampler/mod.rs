@@ -7,6 +7,7 @@ mod handle;
 mod journal;
 mod plan;
 mod reader;
+mod saver;
 mod settings;
 mod sources;
 

@@ -2,7 +2,7 @@
 
 use super::settings::SessionMode;
 use crate::{
-    model::{Answer, Binding, Gap, Gpu, NvmlStatus, Reason, Slot, Snapshot, State},
+    model::{Answer, Binding, Cause, Gap, Gpu, NvmlStatus, Reason, Slot, Snapshot, State},
     read::nvml::session::Plan,
 };
 
@@ -10,6 +10,11 @@ pub fn plan(mode: SessionMode, snapshot: &Snapshot) -> Plan {
     // If a start that is slower than a scrape were released too, no scrape would ever have
     // readings.
     let is_starting = snapshot.nvml_status == NvmlStatus::Starting;
+    // Letting go would begin the fabric's probe anew, so that it might never be seen to finish.
+    let mut gpus = snapshot.gpus.iter();
+    if gpus.any(|gpu| gpu.verdict.has(Reason::FabricStarting)) {
+        return Plan::Hold;
+    }
     match mode {
         SessionMode::PerScrape => Plan::Release,
         SessionMode::Auto if !is_starting && snapshot.gpus.iter().any(awaits_repair) => {
@@ -26,7 +31,9 @@ fn awaits_repair(gpu: &Gpu) -> bool {
         .evidence
         .as_ref()
         .and_then(|evidence| evidence.mig.as_ref().ok());
-    gpu.verdict.state() == State::Faulty
+    // A fabric that is stuck needs its manager restarted, which an open driver does not hinder.
+    let mut causes = gpu.verdict.causes.iter();
+    causes.any(|cause| cause.state() == Some(State::Faulty) && *cause != Cause::FabricStuck)
         || gpu.verdict.has(Reason::DriverHung)
         || mig.is_some_and(|mig| mig.change_pending)
 }
@@ -47,7 +54,7 @@ fn lists_none_of_the_cards(snapshot: &Snapshot) -> bool {
     let mut bindings = snapshot.sample.bus.iter().flat_map(|bus| bus.gpus.values());
     snapshot.nvml_status == NvmlStatus::Ok
         && snapshot.sample.driver.slots.is_empty()
-        && bindings.any(|binding| *binding == Binding::Usual)
+        && bindings.any(Binding::may_be_listed_by_nvml)
 }
 
 fn is_broken(slot: &Slot) -> bool {

@@ -20,12 +20,13 @@ use super::{
     entry::Entry,
     journal,
     plan::plan,
+    saver::Saver,
     settings::{Purpose, SessionMode, Settings},
     sources,
 };
 use crate::{
-    assess::{History, assess},
-    model::{Binding, Detail, Driver, PciAddress, Sample, Snapshot, Source},
+    assess::assess,
+    model::{Detail, Driver, Gpu, History, PciAddress, Sample, Snapshot, Source},
     read::{
         nvml::{
             Supervisor, WorkerEvents,
@@ -33,6 +34,7 @@ use crate::{
             session::Config,
         },
         process,
+        xids::SharedXids,
     },
 };
 
@@ -47,10 +49,18 @@ const USUAL_REFRESH_AFTER: Duration = Duration::from_secs(3);
 /// A job is about to start on the evidence, so it has to be fresher.
 const CHOICE_REFRESH_AFTER: Duration = Duration::from_millis(250);
 
+/// A sample that has news about a card's health waits this long for it to be stored, so that a
+/// subcommand which is run right after the scrape agrees with it.
+const SAVE_PATIENCE: Duration = Duration::from_millis(100);
+const SAVE_PATIENCE_AT_EXIT: Duration = Duration::from_secs(1);
+
 /// What the reader and the requests share.
 pub struct Shared {
     pub settings: Settings,
     pub nvml: Option<Supervisor>,
+    pub xids: SharedXids,
+    /// Only the service stores its history.
+    pub saver: Option<Saver>,
     history: Mutex<History>,
     entries: Vec<Entry>,
     in_host_pid_namespace: bool,
@@ -60,9 +70,16 @@ impl Shared {
     /// Also returns the events of the driver's workers, which the caller must process.
     pub fn new(settings: Settings) -> (Self, Option<WorkerEvents>) {
         let in_host_pid_namespace = process::in_host_pid_namespace();
-        let (nvml, events) = supervisor(&settings, in_host_pid_namespace).unzip();
+        let xids = SharedXids::default();
+        let (nvml, events) = supervisor(&settings, in_host_pid_namespace, &xids).unzip();
+        let saver = match (&settings.store, settings.purpose) {
+            (Some(store), Purpose::Service) => Some(Saver::start(store.clone())),
+            _ => None,
+        };
         let shared = Self {
-            entries: sources::list(&settings),
+            entries: sources::list(&settings, &xids, saver.as_ref()),
+            xids,
+            saver,
             settings,
             nvml,
             history: Mutex::default(),
@@ -90,6 +107,13 @@ impl Shared {
             let snapshot = self.conclude(&draft);
             let is_service = self.settings.purpose == Purpose::Service;
             journal::log_changes(previous.as_deref(), &snapshot, is_service);
+            if let Some(saver) = &self.saver {
+                saver.save_if_changed(&self.history());
+                if previous.is_none_or(|previous| health_differs(&previous, &snapshot)) {
+                    let time_left = draft.limit().saturating_sub(draft.started().elapsed());
+                    saver.wait(SAVE_PATIENCE.min(time_left)).await;
+                }
+            }
             if let Some(nvml) = &self.nvml {
                 let ending = nvml.end_sample(plan(self.settings.session, &snapshot));
                 // The driver is closed all the same if the sample cannot wait for that.
@@ -102,9 +126,26 @@ impl Shared {
         }
     }
 
+    /// Stores the Xids and the times that have come since the last write.
+    pub async fn save_at_exit(&self) {
+        let Some(saver) = &self.saver else {
+            return;
+        };
+        let mut history = self.history().clone();
+        history.xids.merge(&self.xids.ledger());
+        saver.save(&history);
+        saver.wait(SAVE_PATIENCE_AT_EXIT).await;
+    }
+
+    /// Xids arrive at any time, so a sample gets them last.
+    pub fn with_xids(&self, sample: Sample) -> Arc<Sample> {
+        let xids = self.xids.ledger().clone();
+        Arc::new(Sample { xids, ..sample })
+    }
+
     /// Assesses a sample that has been read, and keeps its history for the next one.
     fn conclude(&self, draft: &Draft) -> Arc<Snapshot> {
-        let sample = Arc::new(draft.read(Sample::clone));
+        let sample = self.with_xids(draft.read(Sample::clone));
         let mut history = self.history();
         let (snapshot, next_history) = assess(sample, &history, self.settings.policy.clone());
         *history = next_history;
@@ -169,9 +210,19 @@ impl Shared {
     }
 }
 
+fn health_differs(previous: &Snapshot, current: &Snapshot) -> bool {
+    let ailments = |gpu: &Gpu| (gpu.identity.address, gpu.verdict.ailments());
+    !previous
+        .gpus
+        .iter()
+        .map(ailments)
+        .eq(current.gpus.iter().map(ailments))
+}
+
 fn supervisor(
     settings: &Settings,
     in_host_pid_namespace: bool,
+    xids: &SharedXids,
 ) -> Option<(Supervisor, WorkerEvents)> {
     let options = Options {
         library: settings.library.clone()?.into(),
@@ -186,9 +237,11 @@ fn supervisor(
     if options.watch_xids {
         further_steps.push(Step::WatchXids);
     }
-    if matches!(settings.purpose, Purpose::Service | Purpose::FullReport) {
-        further_steps.extend(Detail::VARIANTS.iter().copied().map(Step::Detail));
-    }
+    let details = match settings.purpose {
+        Purpose::Service | Purpose::FullReport => Detail::VARIANTS,
+        Purpose::Verdicts | Purpose::Choice => &Detail::OF_HEALTH,
+    };
+    further_steps.extend(details.iter().copied().map(Step::Detail));
     let call_patience = match settings.purpose {
         Purpose::Service | Purpose::Verdicts => settings.timeout,
         // It gets this far only if the silent card is needed, which is worth a longer wait.
@@ -205,7 +258,7 @@ fn supervisor(
         call_patience,
         further_steps,
     };
-    Some(Supervisor::new(options, config))
+    Some(Supervisor::new(options, config, xids.clone()))
 }
 
 /// Returns the cards that look sound on the bus, and that NVML has not named.
@@ -217,7 +270,7 @@ fn unnamed_cards(sample: &Sample, driver: &Driver) -> Vec<PciAddress> {
     let named: BTreeSet<PciAddress> = identities.filter_map(|identity| identity.address).collect();
     let on_bus = sample.bus.iter().flat_map(|bus| &bus.gpus);
     on_bus
-        .filter(|(address, binding)| **binding == Binding::Usual && !named.contains(address))
+        .filter(|(address, binding)| binding.may_be_listed_by_nvml() && !named.contains(address))
         .map(|(address, _)| *address)
         .collect()
 }

@@ -1,8 +1,11 @@
 //! What the sampler reads, and how long it may take.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use crate::model::{Policy, Sample};
+use crate::{
+    model::{Policy, Sample},
+    store::Store,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum SessionMode {
@@ -51,6 +54,8 @@ pub struct Settings {
     pub slurm_job_dir: Option<PathBuf>,
     pub kubelet_socket: Option<PathBuf>,
     pub claims_dir: PathBuf,
+    /// This is absent if `--state.dir` does not exist.
+    pub store: Option<Arc<Store>>,
 }
 
 impl Settings {

@@ -1,29 +1,39 @@
 //! The list of sources besides the driver. A new source is one entry here.
 
-use std::{collections::BTreeSet, path::Path, time::Duration};
+use std::{
+    collections::BTreeSet,
+    path::Path,
+    sync::{Arc, Once},
+    time::Duration,
+};
 
 use super::{
     blocking::{Blocking, Queue},
     entry::Entry,
-    settings::{AccessibleTo, Settings},
+    saver::Saver,
+    settings::{AccessibleTo, Purpose, Settings},
 };
 use crate::{
     claims,
     model::{
-        Allocation, Answer, Bus, Driver, Gap, Health, Limits, Node, NodeSet, NvmlStatus, Ram,
-        Reading, Sample, Scheduler, Source, failure,
+        Allocation, Answer, Bus, Driver, Gap, Health, History, Limits, Node, NodeSet, NvmlStatus,
+        Ports, Ram, Reading, Sample, Scheduler, Source, failure,
     },
     read::{
         host::{
             cgroup::CgroupReader, gpu_nodes::GpuNodeReader, hwloc::CpuReader, memory,
-            numa::NumaReader, pci::PciReader,
+            numa::NumaReader, pci::PciReader, rdma,
         },
+        kernel_log::KernelLog,
         owners::{kubelet, slurm, users::UserReader},
+        process,
+        xids::SharedXids,
     },
+    store::Store,
 };
 
 /// Returns the sources that the settings turn on.
-pub fn list(settings: &Settings) -> Vec<Entry> {
+pub fn list(settings: &Settings, xids: &SharedXids, saver: Option<&Saver>) -> Vec<Entry> {
     let queue = &Queue::default();
     let root = settings.root.as_path();
     let mut entries = Vec::new();
@@ -34,12 +44,17 @@ pub fn list(settings: &Settings) -> Vec<Entry> {
             bus(queue, root),
             nodes(queue, root),
             gpu_nodes(queue, root),
+            ports(queue, root),
+            kernel_log(queue, settings, xids),
         ]);
         match settings.accessible_to {
             AccessibleTo::Itself => entries.push(limits(queue, root, None)),
             AccessibleTo::Process(pid) => entries.push(limits(queue, root, Some(pid))),
             AccessibleTo::Host => {}
         }
+    }
+    if let Some(store) = &settings.store {
+        entries.push(state(queue, store, xids, saver));
     }
     entries.push(claims(queue, &settings.claims_dir));
     if let Some(folder) = &settings.slurm_job_dir {
@@ -61,6 +76,7 @@ pub fn blank_sample(settings: &Settings) -> Sample {
         sample = Sample {
             started: sample.started,
             timestamp: sample.timestamp,
+            ports: Ok(Ports::new()),
             ..described.clone()
         };
         sample.sources.insert(
@@ -73,6 +89,7 @@ pub fn blank_sample(settings: &Settings) -> Sample {
     } else if matches!(settings.accessible_to, AccessibleTo::Host) {
         sample.limits = Limits::NONE;
     }
+    sample.since_boot = process::now().since_boot;
     if settings.library.is_none() {
         sample.driver = Driver::without_gpus(NvmlStatus::NoDriver);
     }
@@ -126,6 +143,9 @@ fn bus(queue: &Queue, root: &Path) -> Entry {
     fn store_bus(sample: &mut Sample, reading: Reading<(Bus, Option<Gap>)>) -> Option<Gap> {
         match reading {
             Ok((bus, device_problem)) => {
+                if !bus.has_gpu_and_rdma_nic() {
+                    sample.ports = Ok(Ports::new());
+                }
                 sample.bus = Ok(bus);
                 device_problem
             }
@@ -175,6 +195,74 @@ fn gpu_nodes(queue: &Queue, root: &Path) -> Entry {
         store(&mut sample.gpu_nodes, nodes)
     })
     .after(Source::Numa)
+}
+
+/// This is read only on a machine that has both a GPU and an RDMA NIC.
+fn ports(queue: &Queue, root: &Path) -> Entry {
+    let reader = Blocking::new(queue, root.to_owned());
+    let begin = move |sample: &Sample| {
+        let bus = sample.bus.as_ref().ok()?;
+        if !bus.has_gpu_and_rdma_nic() {
+            return None;
+        }
+        let devices = bus.devices.clone();
+        Some(reader.read(move |root| Ok(rdma::read(root, &devices))))
+    };
+    Entry::new(Source::Rdma, begin, |sample, ports| {
+        let own_failure = store(&mut sample.ports, ports);
+        let mut nics = sample.ports.iter().flat_map(Ports::values);
+        own_failure.or_else(|| nics.find_map(failure).cloned())
+    })
+    .after(Source::Pci)
+}
+
+/// A log that does not open is off, which is no failure. The first sample says so.
+fn kernel_log(queue: &Queue, settings: &Settings, xids: &SharedXids) -> Entry {
+    const IS_OFF: &str = "the kernel log is not read, so Xids come only from NVML's events";
+    let is_service = settings.purpose == Purpose::Service;
+    let log = KernelLog::open(&settings.root, xids.clone(), is_service);
+    let reader = log.map(|log| Blocking::new(queue, log));
+    let notice = Once::new();
+    let begin = move |_: &Sample| match &reader {
+        Ok(reader) => Some(reader.read(KernelLog::read)),
+        Err(cause) => {
+            if is_service {
+                notice.call_once(|| tracing::info!(%cause, "{IS_OFF}"));
+            } else {
+                notice.call_once(|| tracing::debug!(%cause, "{IS_OFF}"));
+            }
+            None
+        }
+    };
+    let entry = Entry::new(Source::KernelLog, begin, |_, outcome| outcome.err());
+    // The stored history tells which records have been counted before.
+    match settings.store {
+        Some(_) => entry.after(Source::State),
+        None => entry,
+    }
+}
+
+fn state(queue: &Queue, store: &Arc<Store>, xids: &SharedXids, saver: Option<&Saver>) -> Entry {
+    let reader = Blocking::new(queue, (store.clone(), xids.clone()));
+    let saver = saver.cloned();
+    let begin = move |_: &Sample| {
+        let write_failure = saver.as_ref().and_then(Saver::failure);
+        Some(reader.read(|(store, xids)| {
+            let stored = store
+                .load()
+                .map_err(|error| Gap::Failed(format!("{error:#}")))?;
+            xids.ledger().merge(&stored.xids);
+            Ok((stored, write_failure))
+        }))
+    };
+    let keep = |sample: &mut Sample, reading: Reading<(Arc<History>, Option<Gap>)>| match reading {
+        Ok((stored, write_failure)) => {
+            sample.stored = Some(stored);
+            write_failure
+        }
+        Err(gap) => Some(gap),
+    };
+    Entry::new(Source::State, begin, keep)
 }
 
 fn limits(queue: &Queue, root: &Path, pid: Option<u32>) -> Entry {

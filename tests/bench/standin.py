@@ -1,5 +1,7 @@
 """Measure the exporter against the stand-in NVML: at rest, with slow cards, at scale, and under stalled clients."""
 
+import multiprocessing
+import os
 import resource
 import socket
 import statistics
@@ -42,6 +44,47 @@ def at_rest(machine: Machine) -> None:
         before = cpu_nanoseconds(server)
         time.sleep(15)
         print(f"at rest: {pss_mib(server):.1f} MiB PSS, {cpu_nanoseconds(server) - before} ns of CPU in 15 s")
+
+
+def write_lines(pipe: Path, line: Callable[[int], str], seconds: float) -> None:
+    """Writes 10,000 lines a second, in steps of a millisecond."""
+    began = time.monotonic()
+    with pipe.open("w") as lines:
+        for step in range(int(seconds * 1000)):
+            lines.write("".join(line(step * 10 + each) for each in range(10)))
+            lines.flush()
+            time.sleep(max(0, began + step / 1000 - time.monotonic()))
+
+
+def flood(machine: Machine) -> None:
+    log = machine.root / "dev/kmsg"
+    log.parent.mkdir()
+    os.mkfifo(log)
+    state = machine.folder / "state"
+    state.mkdir()
+    card = machine.gpus[0].bus.removesuffix(".0")
+    floods: dict[str, tuple[Path, Callable[[int], str]]] = {
+        "nothing": (log, lambda _: ""),
+        "other log lines": (log, lambda n: f"4,{n},1,-;eth0: dropped packet {n}\n"),
+        "Xid lines": (log, lambda n: f"4,{n},1,-;NVRM: Xid (PCI:{card}): 13, pid={n}, name=job, exception\n"),
+        "Xid events": (machine.nvml / "xids", lambda _: "0 31\n"),
+        "fatal Xid events": (machine.nvml / "xids", lambda _: "0 119\n"),
+    }
+    # Held open, the pipe waits for more as the kernel's log does.
+    with log.open("r+b", buffering=0), machine.serve(FRESH, f"--state.dir={state}", "--nvml.session=hold") as server:
+        for kind, (pipe, line) in floods.items():
+            writer = multiprocessing.Process(target=write_lines, args=(pipe, line, 20))
+            writer.start()
+            times, memory = [], []
+            while writer.is_alive():
+                times.append(median_ms(lambda: server.get("/metrics"), times=1))
+                memory.append(pss_mib(server))
+                time.sleep(0.1)
+            counted = sum(each.value for each in server.scrape().select("topo_gpu_xid_errors_total"))
+            print(
+                f"10,000 a second of {kind}: scrape {statistics.median(times):.1f} ms, at most {max(times):.1f}; "
+                f"PSS {memory[len(memory) // 4]:.1f} MiB after 5 s, {memory[-1]:.1f} after 20; {counted:.0f} Xids so far"
+            )
 
 
 def stalled_clients(machine: Machine) -> None:
@@ -102,6 +145,7 @@ def main() -> None:
         standin = build_standin(folder)
         usual = Machine(folder / "usual", standin, nics=True)
         at_rest(usual)
+        flood(Machine(folder / "flooded", standin, nics=True))
         stalled_clients(usual)
         slow_cards(usual)
         picking(Machine(folder / "sixteen", standin, gpus=16, nodes=1))

@@ -104,6 +104,9 @@ def test_the_host_and_a_pods_gpu(guest, plane, held):
         shown = ("topo_numa_node_info", "topo_gpu_allocation_info", "topo_gpu_unavailable_reason")
         print("", *(line for line in scrape.text.splitlines() if line.startswith(shown)), sep="\n")
         assert credentials(guest) == (0, 0, "2")
+        assert scrape.value("topo_source_up", source="state") == 1
+        assert not scrape.select("topo_source_up", source="kernel_log")
+        wait_for(lambda: guest.succeeds(f"grep -q {FIRST} /var/lib/topo-exporter/state.json"), "the node's state file")
 
         nodes = {each.labels["numa_node"]: each.labels["cpulist"] for each in scrape.select("topo_numa_node_info")}
         assert nodes == {"0": "0", "1": "1", "2": ""}
@@ -125,6 +128,12 @@ def test_the_host_and_a_pods_gpu(guest, plane, held):
         scrape = guest.scrape(address, lambda each: each.value("topo_gpu_processes", uuid=SECOND))
         assert scrape.value("topo_gpu_processes", uuid=FIRST) == 0
         assert [scrape.value("topo_gpu_numa_node", uuid=uuid) for uuid in GPUS] == [0, 1]
+
+
+def test_the_kernel_log_can_be_turned_on(guest, plane):
+    guest.sh("echo 1 >/proc/sys/kernel/dmesg_restrict")
+    with release(plane, OPERATOR, "--set=kernelLog.enabled=true") as address:
+        assert guest.scrape(address).value("topo_source_up", source="kernel_log") == 1
 
 
 def test_non_root_behind_tls_and_a_password(guest, plane, tmp_path):

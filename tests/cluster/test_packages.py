@@ -13,6 +13,8 @@ from namespace import loopback_only
 
 FIRST, SECOND = GPUS
 DOCS = REPO / "docs/install.md"
+SETTINGS = "/etc/topo-exporter/settings.env"
+RELEASE = "991ae4f"
 URL = "http://127.0.0.1:10074"
 DROP_IN = "/etc/systemd/system/topo-exporter.service.d"
 
@@ -36,12 +38,22 @@ def guest(tmp_path_factory, standin, dist):
     """Has installed the package, and has the stand-in where a driver would be."""
     root = make_root(tmp_path_factory.mktemp("host"), standin)
     shutil.copytree(dist, root / "root/dist")
+    build_released_package(root / "root/released")
     shutil.copy(standin, root / "usr/lib/x86_64-linux-gnu")
     write(root, {f"{DROP_IN[1:]}/standin.conf": f"[Service]\nEnvironment=STANDIN_NVML={DRIVER}"})
     with loopback_only() as inside, boot(root, inside) as guest:
         # Like the GPUs' device files, FUSE's is open to all but closed by any device policy.
         guest.sh(f"modprobe fuse && ln -s /dev/fuse {DRIVER}/nvidiactl && dpkg -i dist/*.deb")
         yield guest
+
+
+def build_released_package(folder):
+    """The first release's unit, scripts and settings file, around the present binary."""
+    source = folder / "source"
+    source.mkdir(parents=True)
+    run("git", "archive", "--output", source / "files.tar", RELEASE, "deploy", "LICENSE", cwd=REPO)
+    run("tar", "-xf", "files.tar", cwd=source)
+    run(source / "deploy/dist.sh", BINARY, folder)
 
 
 def open_files(guest):
@@ -97,6 +109,22 @@ def test_the_service_starts_on_install_and_opens_device_files(guest):
     print("\n" + guest.sh("systemd-analyze security --threshold=25 topo-exporter").splitlines()[-1])
 
 
+def test_the_service_reads_the_kernel_log_with_one_capability_and_shares_its_memory(guest):
+    guest.sh("echo 1 >/proc/sys/kernel/dmesg_restrict && systemctl restart topo-exporter")
+    scrape = guest.scrape(URL)
+    assert [scrape.value("topo_source_up", source=source) for source in ("kernel_log", "state")] == [1, 1]
+    status = guest.sh("cat /proc/$(systemctl show --value -p MainPID topo-exporter)/status")
+    cap_syslog = f"{1 << 34:016x}"
+    assert re.findall(r"Cap(?:Eff|Bnd):\s+(\w+)", status) == [cap_syslog, cap_syslog]
+    as_nobody = "setpriv --reuid=nobody --regid=nogroup --clear-groups"
+    assert FIRST in guest.sh(f"{as_nobody} cat /var/lib/topo-exporter/state.json")
+    assert not guest.succeeds(f"{as_nobody} topo-exporter forget")
+
+    # The lock file that root makes must not keep the service from writing.
+    guest.sh("rm /var/lib/topo-exporter/.lock && topo-exporter forget")
+    guest.scrape(URL, lambda _: guest.succeeds(f"grep -q {FIRST} /var/lib/topo-exporter/state.json"))
+
+
 def test_a_device_policy_would_hide_the_device_files(guest):
     restart = "systemctl daemon-reload && systemctl restart topo-exporter"
     guest.sh(f"cat >{DROP_IN}/policy.conf && {restart}", stdin="[Service]\nDevicePolicy=closed\n")
@@ -108,7 +136,7 @@ def test_a_device_policy_would_hide_the_device_files(guest):
 
 
 def test_the_service_sees_other_users_processes_and_claims(guest):
-    guest.sh("echo TOPO_OWNERS=users >>/etc/default/topo-exporter && systemctl restart topo-exporter")
+    guest.sh(f"echo TOPO_OWNERS=users >>{SETTINGS} && systemctl restart topo-exporter")
     guest.sh("useradd trainer && useradd claimer && systemd-run --unit=train --uid=trainer sleep inf")
     guest.use_gpu(0, guest.sh("systemctl show --value -p MainPID train").strip(), 40 << 30)
     claim = "topo-exporter run --gpus=1 -- sleep inf"
@@ -122,26 +150,38 @@ def test_the_service_sees_other_users_processes_and_claims(guest):
     assert guest.scrape(URL, lambda each: not reasons(each)[SECOND]).value("topo_gpu_available", uuid=SECOND) == 1
 
 
-def test_a_static_account_lets_the_service_read_a_private_web_config(guest):
+def test_the_service_can_be_given_a_private_web_config(guest):
     guest.make_certificate("localhost")
     guest.sh(
-        "umask 077 && mkdir /etc/topo-exporter && cp tls.* /etc/topo-exporter && cat >/etc/topo-exporter/web-config.yml"
-        " && sed -i '/TOPO_WEB_CONFIG_FILE/s/^#//' /etc/default/topo-exporter",
+        "umask 077 && cp tls.* /etc/topo-exporter && cat >/etc/topo-exporter/web-config.yml"
+        f" && sed -i '/TOPO_WEB_CONFIG_FILE/s/^#//' {SETTINGS}",
         stdin="tls_server_config: {cert_file: tls.crt, key_file: tls.key}",
     )
-    follow_the_docs(guest, "sudo systemctl stop")
+    follow_the_docs(guest, "sudo chgrp")
     assert guest.scrape("https://localhost:10074", curl="--cacert tls.crt").value("topo_gpus") == 2
 
 
 def test_an_upgrade_keeps_settings_and_a_purge_leaves_nothing(guest):
     main_pid = "systemctl show --value -p MainPID topo-exporter"
     before = guest.sh(main_pid)
-    guest.sh("echo '# mine' >>/etc/default/topo-exporter && dpkg -i dist/*.deb")
+    guest.sh(f"echo '# mine' >>{SETTINGS} && dpkg -i dist/*.deb")
     assert guest.sh(main_pid) not in (before, "0\n")
-    assert "# mine" in guest.sh("cat /etc/default/topo-exporter")
+    assert "# mine" in guest.sh(f"cat {SETTINGS}")
     guest.sh("dpkg --purge topo-exporter")
     assert guest.sh(main_pid) == "0\n"
-    assert guest.sh("find /etc/default /etc/systemd /usr -name topo-exporter -o -name topo-exporter.service") == ""
+    places = "/etc/default /etc/systemd /usr /var/lib"
+    assert guest.sh(f"find {places} -name topo-exporter -o -name topo-exporter.service") == ""
+    assert not guest.succeeds(f"test -e {SETTINGS}")
+
+
+def test_an_upgrade_from_the_first_release_keeps_its_settings_and_gains_memory(guest):
+    guest.sh("dpkg --purge topo-exporter && userdel topo-exporter && dpkg -i released/*.deb")
+    guest.sh("echo TOPO_GPU_EXPECTED=5 >>/etc/default/topo-exporter && systemctl restart topo-exporter")
+    assert not guest.scrape(URL).select("topo_source_up", source="state")
+    guest.sh("dpkg -i dist/*.deb </dev/null")
+    scrape = guest.scrape(URL)
+    assert (scrape.value("topo_gpus_expected"), scrape.value("topo_source_up", source="state")) == (5, 1)
+    assert guest.sh("stat -c '%U %a %F' /var/lib/topo-exporter") == "topo-exporter 755 directory\n"
 
 
 def test_the_tarball_installs_as_the_docs_say(guest):

@@ -73,6 +73,13 @@ class Guest:
         raise RuntimeError(f"{to}:\n{output}\nThe guest's console:\n{self.console.read_text()}")
 
 
+def build_module(folder: Path) -> Path:
+    write(folder, {"Kbuild": "obj-m := say.o\nccflags-y := -Werror"})
+    shutil.copy(REPO / "tests/e2e/say.c", folder)
+    run("make", "-C", tool("kernel", "build"), f"M={folder}", "CONFIG_DEBUG_INFO_BTF_MODULES=", "modules")
+    return folder / "say.ko"
+
+
 def pack_initramfs(folder: Path) -> Path:
     root, busybox = folder / "root", tool("kernel", "bin/busybox")
     write(root, {"init": INIT, "nvml/driver": "gpus=0,1\nversion=580.95.05"})
@@ -81,6 +88,7 @@ def pack_initramfs(folder: Path) -> Path:
     shutil.copy(busybox, root / "bin")
     run("strip", "-o", root / "bin/topo-exporter", BINARY)
     build_standin(root)
+    shutil.copy(build_module(folder / "module"), root)
     for library in re.findall(r"\s(/\S+) \(0x", run("ldd", BINARY)):
         copy = root / library.lstrip("/")
         copy.parent.mkdir(parents=True, exist_ok=True)

@@ -128,6 +128,8 @@ def server(command: Sequence[str | Path], announces: str, env: Mapping[str, str]
 @contextmanager
 def exporter(*flags: str, env: Mapping[str, str] | None = None) -> Iterator[Server]:
     """`topo-exporter serve` on a free loopback port. The caller's GPU masks and TOPO_* settings do not reach it."""
-    command = [str(BINARY), "serve", "--web.listen-address=127.0.0.1:0", *flags]
+    command = [str(BINARY), "serve", "--web.listen-address=127.0.0.1:0", "--config.file=/dev/null"]
+    # A package on this machine must not lend its state folder.
+    command += ["--state.dir=/nonexistent", *flags]
     with server(command, r"listening.*address=(127\.0\.0\.1:\d+)\s", env or {}) as running:
         yield running

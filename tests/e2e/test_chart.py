@@ -18,6 +18,8 @@ EVERYTHING = {
     "imagePullSecrets": [{"name": "pull"}],
     "env": {"TOPO_GPU_EXPECTED": 8, "TOPO_CPU_ACCESSIBLE_TO": "self"},
     "podAttribution": {"socketDir": "/data/kubelet/pod-resources"},
+    "state": {"enabled": True, "hostPath": "/data/topo"},
+    "kernelLog": {"enabled": True},
     "runtimeClassName": "nvidia",
     "privilege": "full",
     "hostDriver": {"path": "/opt/nvidia", "library": "lib/libnvidia-ml.so.1"},
@@ -53,6 +55,10 @@ def pod_of(daemonset):
     return pod, container, {each["name"]: each["value"] for each in container["env"]}
 
 
+def host_paths(pod):
+    return {volume["hostPath"]["path"] for volume in pod.get("volumes", []) if "hostPath" in volume}
+
+
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with control_plane(tmp_path_factory.mktemp("control-plane")) as plane:
@@ -83,7 +89,7 @@ def test_every_option_reaches_the_cluster_from_a_packaged_chart(cluster, tmp_pat
     assert (env["TOPO_GPU_EXPECTED"], env["TOPO_CPU_ACCESSIBLE_TO"]) == ("8", "self")
     assert env["TOPO_NVML_LIBRARY"] == "/host/driver/lib/libnvidia-ml.so.1"
     assert container["livenessProbe"]["httpGet"]["scheme"] == "HTTPS"
-    assert {"/data/kubelet/pod-resources", "/opt/nvidia"} <= {v.get("hostPath", {}).get("path") for v in pod["volumes"]}
+    assert host_paths(pod) == {"/data/kubelet/pod-resources", "/data/topo", "/opt/nvidia", "/dev"}
 
     monitor = cluster.get("podmonitor", "all-topo-exporter", "--namespace=all")["spec"]
     (endpoint,) = monitor["podMetricsEndpoints"]
@@ -105,10 +111,11 @@ def test_every_option_reaches_the_cluster_from_a_packaged_chart(cluster, tmp_pat
         "--set=privilege=none",
         "--set=privilege=mig",
         "--set=podAttribution.enabled=false",
+        "--set=kernelLog.enabled=true",
         f"--values={HELM}/values-gpu-operator.yaml",
         f"--values={HELM}/values-gke.yaml",
     ],
-    ids=["default", "mig", "no-attribution", "gpu-operator", "gke"],
+    ids=["default", "mig", "no-attribution", "kernel-log", "gpu-operator", "gke"],
 )
 def test_the_server_accepts(cluster, flag):
     assert "daemonset.apps/test-topo-exporter created" in dry_run(cluster, render(flag))
@@ -144,6 +151,23 @@ def test_the_default_is_not_privileged_and_requests_no_gpu():
     assert pod["securityContext"]["seccompProfile"] == {"type": "RuntimeDefault"}
     assert container["resources"]["limits"].keys() == {"cpu", "memory"}
     assert env["NVIDIA_VISIBLE_DEVICES"] == "all"
+
+
+@pytest.mark.parametrize(
+    ("values", "paths", "uid", "privileged"),
+    [
+        ("privilege=none", {"/var/lib/topo-exporter"}, 0, False),
+        ("state.enabled=false", set(), 0, False),
+        ("podAttribution.enabled=false", set(), 65534, False),
+        ("podAttribution.enabled=false,state.enabled=true", {"/var/lib/topo-exporter"}, 65534, False),
+        ("podAttribution.enabled=false,kernelLog.enabled=true", {"/var/lib/topo-exporter", "/dev/kmsg"}, 0, True),
+    ],
+)
+def test_state_and_the_kernel_log_get_what_they_need(values, paths, uid, privileged):
+    pod, container, _ = pod_of(*render(f"--set={values}"))
+    assert host_paths(pod) - {"/var/lib/kubelet/pod-resources"} == paths
+    assert pod["securityContext"]["runAsUser"] == uid
+    assert container["securityContext"].get("privileged", False) == privileged
 
 
 def test_mig_adds_what_the_runtime_demands():

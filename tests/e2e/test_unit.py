@@ -33,7 +33,7 @@ def test_systemd_understands_every_line(tmp_path):
         analyze(*verify)
 
 
-def test_the_binary_knows_every_variable_in_the_environment_file():
-    names = re.findall(r"TOPO_\w+=", (SYSTEMD / "topo-exporter.env").read_text())
+def test_the_binary_knows_every_variable_in_the_settings_file():
+    names = re.findall(r"TOPO_\w+=", (REPO / "deploy/settings.env").read_text())
     usage = run(BINARY, "serve", "--help")
     assert names and [name for name in names if name not in usage] == []

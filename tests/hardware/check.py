@@ -9,6 +9,7 @@ import argparse
 import importlib.util
 import os
 import pwd
+import shutil
 import signal
 import subprocess
 import sys
@@ -24,6 +25,7 @@ import smi
 from programs import Job, Scrape, Server, job, serve
 
 MIB = 1 << 20
+AS_NOBODY = ("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups")
 
 # Whether a check passed (None if it was skipped), and the figures behind that.
 Findings = Iterator[tuple[bool | None, str]]
@@ -176,6 +178,26 @@ def evidence(rig: Rig) -> Findings:
         yield same(field, ours, float(count) if count else None)
 
 
+def health(rig: Rig) -> Findings:
+    rig.idle()
+    launchers: dict[str, tuple[str, ...]] = {pwd.getpwuid(os.getuid()).pw_name: ()}
+    if os.geteuid() == 0:
+        launchers["nobody"] = AS_NOBODY
+    else:
+        yield None, "only root can run it as nobody"
+    for user, launcher in launchers.items():
+        scrape = Scrape(rig.output("metrics", launcher=launcher))
+        found = scrape.verdict(rig.uuid) + scrape.flagged("gpu_degraded_reason", "reason", uuid=rig.uuid)
+        healthy = scrape.value("gpu_healthy", uuid=rig.uuid)
+        sources = {labels["source"]: up for labels, up in scrape.find("source_up")}
+        yield healthy == 1 and found == ["available"], f"as {user}: healthy {healthy}, {found}"
+        yield all(sources.values()) and "state" in sources, f"as {user}: sources {sources}"
+        problems = rig.output("check", "--fail-on=faulty,driver,degraded,unknown", launcher=launcher)
+        yield not problems, f"as {user}: check prints {problems!r}"
+    stored = Path(os.environ["TOPO_STATE_DIR"], "state.json").read_text()
+    yield rig.uuid in stored, f"the card is remembered, in {len(stored)} bytes"
+
+
 def freedom(scrape: Scrape, uuid: str) -> tuple[float | None, list[str], str]:
     """A card's free flag and verdict, and both in words."""
     flag, verdict = scrape.value("gpu_free", uuid=uuid), scrape.verdict(uuid)
@@ -310,6 +332,7 @@ CHECKS: list[Callable[[Rig], Findings]] = [
     affinity,
     idle_memory,
     evidence,
+    health,
     threshold,
     bare_context,
     pid_namespace,
@@ -332,7 +355,7 @@ def findings(check: Callable[[Rig], Findings], rig: Rig) -> Findings:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path, help="the topo-exporter to check")
-    binary = str(parser.parse_args().binary.resolve())
+    given = parser.parse_args().binary
     began = time.monotonic()
 
     # nvidia-smi knows no masks, and the checks rest on the default policy.
@@ -347,7 +370,13 @@ def main() -> int:
 
     counts: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as scratch:
+        # Other users must be able to run the binary and to read the state.
+        Path(scratch).chmod(0o755)
+        binary = shutil.copy(given, f"{scratch}/topo-exporter")
+        Path(scratch, "state").mkdir()
+        os.environ["TOPO_STATE_DIR"] = f"{scratch}/state"
         os.environ["TOPO_CLAIMS_DIR"] = f"{scratch}/claims"
+        os.environ["TOPO_CONFIG_FILE"] = os.devnull
         with serve(binary, "--owners=users") as server:
             rig = Rig(binary, server, emptiest["uuid"])
             for check in CHECKS:

@@ -1,6 +1,8 @@
 /* A scriptable NVML; see README.md. The structs are laid out as in nvml.h. */
 #include "script.h"
 #include <poll.h>
+#include <stddef.h>
+#include <time.h>
 
 typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; } Pci;
 typedef struct { u64 total, free, used; } Memory1;
@@ -12,16 +14,34 @@ typedef struct { unsigned char cluster[16]; unsigned status, clique; unsigned ch
 typedef struct { unsigned version; unsigned char cluster[16]; unsigned status, clique; unsigned char state; unsigned mask; unsigned char health; } Fabric3;
 typedef struct { unsigned code, state; char info[128], product[128]; unsigned enabled, expiry[4]; } Feature;
 typedef struct { int supported; unsigned count; Feature features[3]; } Licences;
+typedef struct { unsigned version; u64 counts[11]; unsigned exceeded; } Sram;
+typedef struct { unsigned environment, feature, tools; } Confidential;
 typedef const char *Device;
 typedef struct { Device device; u64 type, data; unsigned gi, ci; } Event;
 
-enum { SLOTS = 1024, XID_EVENT = 8, LINK_COUNT_FIELD = 91, RECOVERY_FIELD = 230 };
+enum { SLOTS = 1024, XID_EVENT = 8, UNAVAILABLE_EVENT = 0x4000, IN_PROGRESS = 2, LINK_COUNT_FIELD = 91, RECOVERY_FIELD = 230 };
 static const char devices[SLOTS];
-static char watched[SLOTS];
+static u64 watched[SLOTS], started_ms;
 static int control = -1, events = -1;
 #define SLOT(device) ((int)((device) - devices))
 
+static u64 now_ms(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+/* A number in the driver's file that is a part of the script, and no call's answer. */
+static u64 option(const char *key, u64 otherwise) {
+    size_t count;
+    u64 *values = list(DRIVER, key, &count);
+    u64 value = values && count ? values[0] : otherwise;
+    free(values);
+    return value;
+}
+
 int nvmlInit_v2(void) {
+    started_ms = now_ms();
     int code = fault(DRIVER, "init");
     if (code) return code;
     control = open_file("driver", O_RDONLY);
@@ -162,20 +182,43 @@ int nvmlDeviceGetFieldValues(Device d, int count, Field *fields) {
     return OK;
 }
 
+static int fabric(Device d, Fabric3 *out) {
+    int code = fault(SLOT(d), "fabric");
+    size_t count;
+    u64 *given = list(SLOT(d), "fabric", &count), f[6] = {0};
+    if (given) memcpy(f, given, (count < 6 ? count : 6) * sizeof *f);
+    free(given);
+    *out = (Fabric3){.state = f[0], .status = f[1], .health = f[2], .mask = f[3], .clique = f[5]};
+    for (int i = 0; f[4] && i < 16; i++) out->cluster[i] = f[4] + i;
+    if (now_ms() < started_ms + option("probe_ms", 0)) out->state = IN_PROGRESS;
+    return code ? code : count >= 2 ? OK : NOT_SUPPORTED;
+}
+
 int nvmlDeviceGetGpuFabricInfo(Device d, Fabric *out) {
-    u64 fabric[2] = {0};
-    int code = numbers(SLOT(d), "fabric", fabric, 2);
-    *out = (Fabric){.state = fabric[0], .status = fabric[1]};
+    Fabric3 all;
+    int code = fabric(d, &all);
+    *out = (Fabric){.state = all.state, .status = all.status, .clique = all.clique};
+    memcpy(out->cluster, all.cluster, sizeof out->cluster);
     return code;
 }
 
 int nvmlDeviceGetGpuFabricInfoV(Device d, Fabric3 *out) {
-    u64 fabric[3] = {0};
-    if (out->version != (sizeof *out | 3 << 24)) return 25;
-    int code = numbers(SLOT(d), "fabric", fabric, 3);
-    *out = (Fabric3){.version = out->version, .state = fabric[0], .status = fabric[1], .health = fabric[2]};
+    unsigned version = out->version, number = version >> 24;
+    size_t size = number == 3 ? sizeof *out : offsetof(Fabric3, health);
+    if (number < 2 || number > option("fabric_version", 3) || version != (size | number << 24)) return 25;
+    Fabric3 all;
+    int code = fabric(d, &all);
+    all.version = version;
+    memcpy(out, &all, size);
     return code;
 }
+
+int nvmlDeviceGetSramEccErrorStatus(Device d, Sram *out) {
+    return out->version == (sizeof *out | 1 << 24) ? number(SLOT(d), "sram_exceeded", &out->exceeded) : 25;
+}
+
+int nvmlSystemGetConfComputeState(Confidential *out) { return number(DRIVER, "confidential", &out->feature); }
+int nvmlSystemGetConfComputeGpusReadyState(unsigned *out) { return number(DRIVER, "accepts_work", out); }
 
 int nvmlDeviceGetGridLicensableFeatures_v4(Device d, Licences *out) {
     *out = (Licences){.supported = 1, .count = 1, .features = {{.code = 4, .enabled = 1}}};
@@ -226,7 +269,8 @@ int nvmlEventSetCreate(void **set) {
 
 int nvmlDeviceRegisterEvents(Device d, u64 types, const void *set) {
     int code = set == &events ? fault(SLOT(d), "events") : INVALID_ARGUMENT;
-    if (!code && types & XID_EVENT) watched[SLOT(d)] = 1;
+    if (!code && types & ~option("event_types", XID_EVENT | UNAVAILABLE_EVENT)) code = NOT_SUPPORTED;
+    if (!code) watched[SLOT(d)] |= types;
     return code;
 }
 
@@ -235,8 +279,8 @@ int nvmlEventSetWait_v2(const void *set, Event *out, unsigned timeout_ms) {
     if (poll(&ready, 1, timeout_ms) <= 0) return TIMEOUT;
     char line[32] = "";
     for (size_t i = 0; i < sizeof line - 1 && read(events, line + i, 1) == 1 && line[i] != '\n'; i++) {}
-    unsigned slot, xid;
-    if (sscanf(line, "%u %u", &slot, &xid) != 2 || slot >= SLOTS || !watched[slot]) return TIMEOUT;
-    *out = (Event){.device = devices + slot, .type = XID_EVENT, .data = xid};
+    unsigned slot, xid, type = XID_EVENT;
+    if (sscanf(line, "%u %u %x", &slot, &xid, &type) < 2 || slot >= SLOTS || !(watched[slot] & type)) return TIMEOUT;
+    *out = (Event){.device = devices + slot, .type = type, .data = xid};
     return OK;
 }

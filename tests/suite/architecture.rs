@@ -197,16 +197,17 @@ impl Crate {
 
 #[test]
 fn modules_import_only_what_they_may() {
-    let rules: [(&str, &[&str], bool); 9] = [
+    let rules: [(&str, &[&str], bool); 10] = [
         ("model", &[], true),
         ("claims", &["model"], false),
         ("read", &["model", "claims"], false),
+        ("store", &["model"], false),
         ("assess", &["model"], true),
         ("select", &["model"], true),
         ("render", &["model", "select"], true),
         (
             "sampler",
-            &["model", "claims", "read", "assess", "select"],
+            &["model", "claims", "read", "assess", "select", "store"],
             false,
         ),
         (
@@ -217,7 +218,7 @@ fn modules_import_only_what_they_may() {
         (
             "cli",
             &[
-                "model", "claims", "read", "assess", "select", "render", "sampler", "http",
+                "model", "claims", "read", "assess", "select", "render", "sampler", "http", "store",
             ],
             false,
         ),

@@ -23,6 +23,7 @@ Node 0: CPUs 0-1,4-5, RAM 50.0 of 64.0 GiB available
   1 0000:14:00.0 H100 80GB HBM3 [######....]   40.0/79.6 GiB busy (memory, processes)
 Node 1: CPUs 2-3,6-7, RAM 50.0 of 64.0 GiB available
   2 0000:23:00.0                                             faulty (lost)
+      The card has stopped responding or has left the PCI bus. Next step (reboot): Drain and reboot the node. If it recurs, check the card's power, seating and cooling. If it was removed on purpose, run `topo-exporter forget`.
   3 0000:24:00.0 H100 80GB HBM3                              disabled (mig)
       MIG 1g.10gb               [..........]    0.0/10.0 GiB available
 ";
@@ -159,8 +160,14 @@ fn check_has_a_line_for_each_problem_and_waits_for_a_slow_driver() {
     machine.gpu(2, "fault.handle=error:15");
     machine.gpu(3, "fault.memory=error:999");
     let output = machine.run("check --gpu.expected=4");
-    let problems = "GPU 2 (0000:23:00.0) is faulty (lost)\nGPU 3 (0000:24:00.0) is unknown (unreadable)\n4 GPUs expected, but 3 present\n";
-    assert_eq!((output.code, output.stdout.as_str()), (Some(1), problems));
+    assert_eq!(
+        output.problems(),
+        [
+            "GPU 2 (0000:23:00.0) is faulty (lost)",
+            "GPU 3 (0000:24:00.0) is unknown (unreadable)",
+            "4 GPUs expected, but 3 present"
+        ]
+    );
     assert_eq!(
         machine.run("check --nvml.library=/no/driver.so").code,
         Some(1)

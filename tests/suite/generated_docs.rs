@@ -1,13 +1,18 @@
 //! The reference pages are current, and the manual covers what the code can say.
 
 use strum::VariantArray;
-use topo_exporter::{cli::reference, model::Reason, render::metrics};
+use topo_exporter::{
+    cli::reference,
+    model::{Degradation, Reason},
+    render::{causes, metrics},
+};
 
 use crate::support::*;
 
 #[test]
 fn the_metric_and_flag_references_are_current() {
     assert_current("docs/metrics.md", &metrics::reference());
+    assert_current("docs/reasons.md", &causes::reference());
     assert_current("docs/flags.md", &reference::flags());
 }
 
@@ -37,6 +42,13 @@ fn every_reason_has_its_row_in_the_manual() {
             .find(|section| section.starts_with(&format!("`{}`", reason.state())))
             .unwrap();
         assert!(section.contains(&format!("\n| `{reason}` |")), "{reason}");
+    }
+    let (_, section) = manual.split_once("\n## Degraded").unwrap();
+    for degradation in Degradation::VARIANTS {
+        assert!(
+            section.contains(&format!("\n| `{degradation}` |")),
+            "{degradation}"
+        );
     }
 }
 

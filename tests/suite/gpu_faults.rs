@@ -246,13 +246,12 @@ fn a_hang_and_a_crash_together_spare_the_rest() {
 }
 
 #[test]
-fn xids_are_counted_and_a_fatal_one_holds_only_without_a_recovery_action() {
+fn xids_are_counted_and_a_fatal_one_holds_for_the_time_given() {
     let machine = Machine::new(3);
     machine.gpu(0, "fault.events=error:3");
-    machine.gpu(2, "recovery=");
     let server = machine.serve("--gpu.xid-hold=3s");
     server.until([OK; 3]);
-    [(1, 79), (1, 79), (2, 13)]
+    [(1, 109), (1, 109), (2, 13)]
         .into_iter()
         .for_each(|(gpu, code)| machine.xid(gpu, code));
     eventually("the Xids", || {
@@ -265,7 +264,7 @@ fn xids_are_counted_and_a_fatal_one_holds_only_without_a_recovery_action() {
     let later = server.until([OK; 3]);
     assert_eq!(
         (
-            later.of(1, "gpu_xid_errors_total xid=79"),
+            later.of(1, "gpu_xid_errors_total xid=109"),
             later.of(2, "gpu_xid_errors_total xid=48")
         ),
         (Some(2.0), Some(1.0))

@@ -1,19 +1,24 @@
 //! One test program, so that it is linked once. Most tests drive the real binary; see
 //! `docs/development.md`.
 
+mod agreement;
 mod api;
 mod architecture;
 mod captures;
+mod checks;
 mod claims;
 mod commands;
 mod driver_faults;
 mod generated_docs;
 mod gpu_faults;
+mod health;
 mod host;
+mod kernel_log;
 mod kubelet;
 mod links;
 mod load;
 mod logging;
+mod memory;
 mod owners;
 mod parsers;
 mod rules;
@@ -21,10 +26,12 @@ mod run;
 mod selection;
 mod service;
 mod sessions;
+mod settings;
 mod simulation;
 mod slow_commands;
 mod slow_driver;
 mod soak;
+mod store;
 mod support;
 mod verdicts;
 mod visibility;

@@ -3,10 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use proptest::{collection::vec, option, prelude::*, sample::select};
-use topo_exporter::{
-    assess::{History, assess},
-    model::*,
-};
+use topo_exporter::{assess::assess, model::*};
 
 use crate::support::{address, seeded, uuid};
 
@@ -44,10 +41,12 @@ pub fn idle() -> Evidence {
         },
         compute_mode: Err(Gap::Unsupported),
         recovery_action: Err(Gap::Unsupported),
-        reset_demanded: false,
+        alarm: None,
         remapped_rows: Err(Gap::Unsupported),
         retirement_pending: Err(Gap::Unsupported),
-        fabric_ready: Err(Gap::Unsupported),
+        fabric: Err(Gap::Unsupported),
+        sram_threshold_exceeded: Err(Gap::Unsupported),
+        accepts_confidential_work: Err(Gap::Unsupported),
         licensed: Err(Gap::Unsupported),
         mig: Err(Gap::Unsupported),
         nvlinks: Err(Gap::Unsupported),
@@ -62,7 +61,11 @@ pub fn sample(cards: Vec<Evidence>) -> Sample {
             ..Identity::default()
         })),
         answer: Answer::Read(Arc::new(readings)),
-        details: Details::default(),
+        details: Details(
+            Detail::OF_HEALTH
+                .map(|detail| (detail, Err(Gap::Unsupported)))
+                .into(),
+        ),
         is_awaited: false,
     };
     let driver = Driver {
@@ -94,7 +97,9 @@ prop_compose! {
         lists in vec(rarely(vec![], vec![vec![1], vec![1, 2]]), 3),
         compute_mode in rarely(ComputeMode::Default, vec![ComputeMode::Prohibited, ComputeMode::ExclusiveProcess]),
         action in rarely(RecoveryAction::None, vec![RecoveryAction::GpuReset, RecoveryAction::Other]),
-        faults in vec(rarely(false, vec![true]), 5),
+        faults in vec(rarely(false, vec![true]), 9),
+        state in rarely(FabricState::Joined, vec![FabricState::Starting, FabricState::Failed]),
+        links in rarely(4, vec![0, 3]),
     ) -> Evidence {
         let list = |n: usize| Ok(lists[n].iter().map(|pid| Process { pid: *pid, memory_bytes: None, name: None, uid: None }).collect());
         let memory = Ok(GpuMemory { total_bytes: 80 << 30, free_bytes: (80 << 30) - used_bytes, used_bytes, reserved_bytes: Some(0) });
@@ -104,7 +109,10 @@ prop_compose! {
             recovery_action: Ok(action),
             remapped_rows: Ok(RemappedRows { correctable: 0, uncorrectable: 0, pending: faults[0], failed: false }),
             retirement_pending: Ok(faults[1]),
-            fabric_ready: Ok(!faults[2]),
+            fabric: Ok(Fabric { state, cluster_uuid: [0; 16], clique_id: 0, is_unhealthy: faults[2], has_reduced_bandwidth: faults[5] }),
+            sram_threshold_exceeded: Ok(faults[6]),
+            accepts_confidential_work: Ok(!faults[7]),
+            nvlinks: Ok(vec![if faults[8] { LinkEnd::Unknown } else { LinkEnd::Switch }; links]),
             licensed: Ok(!faults[3]),
             mig: Ok(Mig { enabled: faults[4], change_pending: false, slices: vec![], incomplete: false }),
             ..idle()
@@ -127,7 +135,7 @@ fn take_away(sample: &mut Sample, evidence: usize, gap: Gap) {
         5 => readings.recovery_action = Err(gap),
         6 => readings.remapped_rows = Err(gap),
         7 => readings.retirement_pending = Err(gap),
-        8 => readings.fabric_ready = Err(gap),
+        8 => readings.fabric = Err(gap),
         9 => readings.licensed = Err(gap),
         10 => readings.mig = Err(gap),
         11 => sample.claims = Err(gap),
@@ -135,8 +143,104 @@ fn take_away(sample: &mut Sample, evidence: usize, gap: Gap) {
         13 => Arc::make_mut(slot.identity.as_mut().unwrap()).uuid = None,
         14 => Arc::make_mut(slot.identity.as_mut().unwrap()).address = None,
         15 => slot.answer = Answer::Refused(gap),
+        16 => readings.sram_threshold_exceeded = Err(gap),
+        17 => readings.accepts_confidential_work = Err(gap),
+        18 => readings.nvlinks = Err(gap),
+        19 => sample.ports = Err(gap),
+        20 => sample.bus = Err(gap),
+        21..25 => drop(
+            slot.details
+                .0
+                .insert(Detail::OF_HEALTH[evidence - 21], Err(gap)),
+        ),
+        25..29 => drop(slot.details.0.remove(&Detail::OF_HEALTH[evidence - 25])),
         _ => slot.answer = Answer::Late,
     }
+}
+
+/// Returns the history of a card that was seen with four links, 16 lanes and an active port.
+fn history_at_its_best(end: LinkEnd, port: PortId) -> History {
+    let best_seen = BestSeen {
+        nvlinks: vec![end; 4],
+        pcie_width: 16,
+        ports: [(port, rdma_port(true))].into(),
+    };
+    let identity = sample(vec![idle()]).driver.slots[0]
+        .identity
+        .clone()
+        .unwrap();
+    History {
+        cards: vec![KnownCard {
+            identity,
+            best_seen,
+            ..KnownCard::default()
+        }],
+        ..History::default()
+    }
+}
+
+fn rdma_port(is_active: bool) -> Port {
+    Port {
+        nic_name: "mlx5_0".into(),
+        is_active,
+        bytes_per_second: None,
+    }
+}
+
+#[test]
+fn taking_evidence_away_never_makes_a_gpu_healthy() {
+    let details = (
+        rarely(1u64, vec![0x4, 0x40, 0x80]),
+        rarely(0u64, vec![3]),
+        rarely(16u64, vec![8]),
+        select(vec![1u64, 5]),
+    );
+    let gaps = select(vec![Gap::Denied, Gap::Lost, Gap::Unknown, Gap::Late]);
+    let cases = (
+        readings(),
+        details,
+        (rarely(true, vec![false]), rarely(13u64, vec![48])),
+        select(vec![LinkEnd::Switch, LinkEnd::Unknown]),
+        vec((0usize..30, gaps), 1..4),
+    );
+    let seen = std::cell::RefCell::new(std::collections::BTreeSet::new());
+    proptest!(seeded(5000), |((readings, details, (is_active, xid), end, losses) in cases)| {
+        let is_split = readings.is_split();
+        let mut sample = Sample { in_host_pid_namespace: true, ..sample(vec![readings]) };
+        let values = <[u64; 4]>::from(details).map(Ok);
+        sample.driver.slots[0].details = Details(Detail::OF_HEALTH.into_iter().zip(values).collect());
+        let port = PortId { nic_address: address(9).parse().unwrap(), number: 1 };
+        let nic = PciDevice {
+            address: port.nic_address, kind: DeviceKind::Nic, vendor: 0, host_bridge: None, bridges: vec![],
+            node: None, local_cpus: None, rdma_names: vec![], net_names: vec![],
+        };
+        sample.bus = Ok(Bus { devices: Arc::new([(nic.address, nic)].into()), ..Bus::default() });
+        sample.ports = Ok([(port.nic_address, Ok([(1, rdma_port(is_active))].into()))].into());
+        let device = XidDevice::card_at(address(0).parse().unwrap());
+        let report = XidReport { device, code: xid, channel: XidChannel::LogLine, says_fatal: false };
+        sample.xids.record(report, 1, Moment { since_boot: sample.since_boot, timestamp: sample.timestamp });
+        let history = history_at_its_best(end, port);
+        let judge = |sample: &Sample| {
+            let gpus = assess(Arc::new(sample.clone()), &history, policy()).0.gpus;
+            let verdict = gpus.first().map(|gpu| &gpu.verdict);
+            seen.borrow_mut().extend(verdict.iter().flat_map(|verdict| verdict.degradations()));
+            let is_healthy = verdict.is_some_and(|verdict| verdict.is_healthy() == Some(true));
+            (is_healthy, verdict.is_some_and(Verdict::is_available))
+        };
+        for (evidence, gap) in losses {
+            // The driver refuses these calls for every split card, however sound it is.
+            let is_excused = is_split && gap == Gap::Denied && evidence > 20;
+            let before = judge(&sample);
+            take_away(&mut sample, evidence, gap);
+            let after = judge(&sample);
+            prop_assert!(before.0 || !after.0 || is_excused, "it became healthy");
+            prop_assert!(before.1 || !after.1, "it became available");
+        }
+    });
+    assert_eq!(
+        seen.into_inner().len(),
+        <Degradation as strum::VariantArray>::VARIANTS.len()
+    );
 }
 
 fn visible(visibility: Visibility) -> Vec<u32> {
@@ -176,7 +280,7 @@ proptest! {
         readings in readings(),
         (claimed, allocated) in (rarely(false, vec![true]), rarely(false, vec![true])),
         (in_host_pid_namespace, max_processes) in (any::<bool>(), 0usize..2),
-        losses in vec((0usize..17, select(vec![Gap::Denied, Gap::Lost, Gap::Unknown, Gap::Late])), 1..4),
+        losses in vec((0usize..30, select(vec![Gap::Denied, Gap::Lost, Gap::Unknown, Gap::Late])), 1..4),
     ) {
         let mut sample = Sample { in_host_pid_namespace, ..sample(vec![readings]) };
         let key = Claims::key(&GpuUuid(uuid(0)));

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 
 use proptest::{collection::vec, prelude::*, sample::select};
 use topo_exporter::{
-    model::{GpuIndex, Link, NodeId, Reason, Snapshot},
+    model::{Cause, GpuIndex, Link, NodeId, Snapshot},
     select::{self, Wanted},
 };
 
@@ -37,8 +37,8 @@ fn machine(
             .map(|b| (a != b).then(|| link(a.min(b), a.max(b))))
             .collect();
         gpu.verdict
-            .reasons
-            .extend(busy(a).then_some(Reason::Processes));
+            .causes
+            .extend(busy(a).then_some(Cause::Processes));
         gpu
     };
     machine.gpus = (0..nodes.len()).map(gpu).collect();

@@ -44,7 +44,8 @@ fn a_machine_with_eight_gpus_gives_the_golden_scrape() {
     let steady = |text: &str| -> String {
         let lines = text
             .lines()
-            .filter(|line| !line.starts_with("topo_source_duration_seconds"));
+            .filter(|line| !line.starts_with("topo_source_duration_seconds"))
+            .filter(|line| !line.starts_with("topo_gpu_fault_last_timestamp_seconds"));
         lines
             .map(|line| line.replace(env!("CARGO_PKG_VERSION"), "VERSION") + "\n")
             .collect()

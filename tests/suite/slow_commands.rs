@@ -333,11 +333,11 @@ fn check_fails_on_a_slice_that_it_cannot_see() {
     machine.gpu(101, "fault.memory=error:999");
     let output = machine.run("check");
     let line = format!(
-        "{} of GPU 0 ({}) is unknown (unreadable)\n",
+        "{} of GPU 0 ({}) is unknown (unreadable)",
         mig_uuid(1),
         address(0)
     );
-    assert_eq!((output.code, output.stdout), (Some(1), line));
+    assert_eq!(output.problems(), [line]);
 }
 
 #[test]
@@ -357,6 +357,6 @@ fn check_fails_on_an_unlisted_card_whose_device_file_blocks() {
     )
     .unwrap();
     let output = run(&machine, "check");
-    let line = format!("GPU {} is unknown (unreadable)\n", address(1));
-    assert_eq!((output.code, output.stdout), (Some(1), line));
+    let line = format!("GPU {} is unknown (unreadable)", address(1));
+    assert_eq!(output.problems(), [line]);
 }

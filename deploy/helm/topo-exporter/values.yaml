@@ -15,6 +15,16 @@ podAttribution:
   # The node's folder that holds the pod-resources socket.
   socketDir: /var/lib/kubelet/pod-resources
 
+# Keeps the cards and faults that it has seen on the node, so that a new pod still knows of a lost card.
+state:
+  # If null, it is on when the pod runs as uid 0. As 65534, it needs a folder that this uid may write.
+  enabled: null
+  hostPath: /var/lib/topo-exporter
+
+# Reads Xids and NVSwitch errors from the node's /dev/kmsg, which only a privileged container can open.
+kernelLog:
+  enabled: false
+
 # The runtime class that injects NVIDIA's driver, where the default runtime does not.
 runtimeClassName: ""
 

@@ -10,6 +10,7 @@ mod no_udev;
 pub mod numa;
 mod online;
 pub mod pci;
+pub mod rdma;
 mod siblings;
 pub mod xml;
 mod xml_sample;

@@ -198,6 +198,7 @@ fn binding(folder: &Path) -> Binding {
     // This comes last, because reading it would wake a card that another driver has put to sleep.
     match files::head(&folder.join("config"), 4).as_deref() {
         Ok([0xff, 0xff, 0xff, 0xff]) => Binding::Unresponsive,
+        _ if driver.is_empty() => Binding::Unbound,
         _ => Binding::Usual,
     }
 }

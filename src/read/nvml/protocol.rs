@@ -7,8 +7,8 @@ use std::{ffi::OsString, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Detail, DeviceFile, Evidence, Gap, GpuUuid, Identity, LinkEnd, NvmlIndex, NvmlStatus,
-    PciAddress, Reading, Versions,
+    Detail, DeviceFile, Evidence, Gap, Identity, LinkEnd, NvmlIndex, NvmlStatus, PciAddress,
+    Reading, Versions, XidChannel,
 };
 
 /// The first argument that makes the executable a worker.
@@ -110,7 +110,7 @@ pub enum Report {
     Outdated(Failure),
     Task(TaskId, Progress),
     DeviceFile(PciAddress, DeviceFile),
-    Xid(GpuUuid, u64),
+    Xids(XidEvents),
     Pong,
     Panicked(String),
 }
@@ -128,6 +128,15 @@ pub enum Progress {
     Refused(Gap),
     /// The task has ended without taking all of its steps.
     Abandoned,
+}
+
+/// Some events of one kind that came for one card within a short time.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct XidEvents {
+    pub card: Identity,
+    pub code: u64,
+    pub channel: XidChannel,
+    pub count: u64,
 }
 
 /// Why the driver as a whole does not work.

@@ -5,7 +5,7 @@ use std::{
     collections::BTreeMap,
     convert::Infallible,
     sync::{Arc, Mutex, MutexGuard},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use tokio::{
@@ -15,15 +15,16 @@ use tokio::{
 
 use super::{
     child,
-    protocol::{Options, Request},
+    protocol::{Options, Request, XidEvents},
     session::{Action, Config, Event, Plan, Session, WorkerId},
 };
-use crate::model::{Driver, GpuUuid, PciAddress, XidCount, XidCounts};
+use crate::{
+    model::{Driver, PciAddress, XidChannel, XidDevice, XidReport},
+    read::{process, xids::SharedXids},
+};
 
 /// When this many events are waiting, the workers' sockets are not read until there is room.
 const MAX_QUEUED_EVENTS: usize = 256;
-/// NVIDIA's catalogue has about 170 codes. This bounds the series if a driver sends garbage.
-const MAX_XID_CODES: usize = 256;
 
 /// The sampler's handle on the driver. Only one of its `async` methods may be waited for at a time.
 #[derive(Clone)]
@@ -42,11 +43,11 @@ struct Shell {
     workers: BTreeMap<WorkerId, mpsc::UnboundedSender<Request>>,
     events: mpsc::Sender<Event>,
     reply: Option<oneshot::Sender<()>>,
-    xids: BTreeMap<GpuUuid, XidCounts>,
+    xids: SharedXids,
 }
 
 impl Supervisor {
-    pub fn new(options: Options, config: Config) -> (Self, WorkerEvents) {
+    pub fn new(options: Options, config: Config, xids: SharedXids) -> (Self, WorkerEvents) {
         let (sender, events) = mpsc::channel(MAX_QUEUED_EVENTS);
         let supervisor = Self(Arc::new(Mutex::new(Shell {
             session: Session::new(config),
@@ -55,7 +56,7 @@ impl Supervisor {
             workers: BTreeMap::new(),
             events: sender,
             reply: None,
-            xids: BTreeMap::new(),
+            xids,
         })));
         let events = WorkerEvents {
             supervisor: supervisor.clone(),
@@ -91,11 +92,7 @@ impl Supervisor {
 
     /// Returns what has arrived in the present sample.
     pub fn driver(&self) -> Driver {
-        let shell = self.shell();
-        Driver {
-            xids: shell.xids.clone(),
-            ..shell.session.driver()
-        }
+        self.shell().session.driver()
     }
 
     fn shell(&self) -> MutexGuard<'_, Shell> {
@@ -169,24 +166,23 @@ impl Shell {
                     let _ = reply.send(());
                 }
             }
-            Action::CountXid(uuid, code) => self.count_xid(uuid, code),
+            Action::CountXids(events) => self.count_xids(events),
             Action::LogInfo(message) => tracing::info!("{message}"),
             Action::LogWarning(message) => tracing::warn!("{message}"),
         }
     }
 
-    fn count_xid(&mut self, uuid: GpuUuid, code: u64) {
-        let counts = self.xids.entry(uuid).or_default();
-        let count_before = match counts.get(&code) {
-            Some(xid) => xid.count,
-            None if counts.len() < MAX_XID_CODES => 0,
-            None => return,
+    fn count_xids(&self, events: XidEvents) {
+        let Some(device) = XidDevice::of_card(&events.card) else {
+            return;
         };
-        let xid = XidCount {
-            count: count_before + 1,
-            last: Instant::now().into_std(),
-            last_timestamp: SystemTime::now(),
+        let report = XidReport {
+            device,
+            code: events.code,
+            channel: events.channel,
+            says_fatal: events.channel == XidChannel::UnavailableEvent,
         };
-        counts.insert(code, xid);
+        self.xids
+            .record_events(report, events.count, process::now());
     }
 }

@@ -13,8 +13,7 @@ pub fn read(folder: &Path, root: &Path) -> Reading<Vec<Allocation>> {
     if jobs.is_empty() {
         return Ok(Vec::new());
     }
-    // A root that lacks the boot id is taken to belong to the running kernel.
-    let boot_id = process::boot_id(root).or_else(|_| process::boot_id(Path::new("/")))?;
+    let boot_id = process::boot_id(root)?;
     let allocations = jobs
         .iter()
         .flat_map(|job| parse(&job.id, &job.text, &boot_id));

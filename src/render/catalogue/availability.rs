@@ -117,15 +117,16 @@ pub const FAMILIES: &[Family] = &[
         labels: &["reason"],
         help: "A reason why the GPU is not available, while it holds.",
         scope: Gpu(|_, gpu, series| {
-            for reason in &gpu.verdict.reasons {
-                series.info(&[reason]);
+            for reason in gpu.verdict.reasons() {
+                series.info(&[&reason]);
             }
         }),
     },
     Family {
         name: "gpu_processes",
         labels: &[],
-        help: "Compute processes, with MPS clients, and without the MPS server and ignored names.",
+        help: "Compute processes, with MPS clients, and without the MPS server, the desktop and \
+               ignored names.",
         scope: Gpu(|_, gpu, series| series.set(gpu.compute_processes)),
     },
 ];

@@ -15,7 +15,8 @@ pub const FAMILIES: &[Family] = &[
         name: "source_up",
         labels: &["source"],
         help: "1 if a reader that is on read everything in time: cpu, numa, memory, cgroup, pci, \
-               gpu_nodes, xml, nvml, claims, users, slurm or kubernetes.",
+               gpu_nodes, rdma, xml, nvml, kernel_log, claims, users, slurm or kubernetes; and \
+               state, if the history could be both read and written.",
         scope: Machine(|snapshot, series| {
             for (source, health) in &snapshot.sample.sources {
                 series.add(&[source], health.problem.is_none());

@@ -3,6 +3,7 @@
 
 mod availability;
 mod exporter;
+mod health;
 mod host;
 mod placement;
 mod readings;
@@ -14,6 +15,7 @@ pub fn families() -> impl Iterator<Item = &'static Family> {
     [
         host::FAMILIES,
         availability::FAMILIES,
+        health::FAMILIES,
         readings::FAMILIES,
         placement::FAMILIES,
         exporter::FAMILIES,

@@ -1,7 +1,5 @@
 //! The metrics that give a GPU's readings and errors.
 
-use std::time::UNIX_EPOCH;
-
 use crate::{
     model::{Detail, THROTTLE_REASONS},
     render::family::{
@@ -91,8 +89,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_recovery_action_info",
         labels: &["action"],
-        help: "What the driver asks for: none, gpu_reset, node_reboot, drain_p2p, drain_and_reset \
-               or other.",
+        help: "What the driver asks for: none, gpu_reset, node_reboot, drain_p2p, \
+               drain_and_reset, recover_imex_domain or other.",
         scope: Evidence(|evidence, series| {
             if let Ok(action) = &evidence.recovery_action {
                 series.info(&[action]);
@@ -135,27 +133,6 @@ pub const FAMILIES: &[Family] = &[
             if let Ok(rows) = &evidence.remapped_rows {
                 series.add(&[&"correctable"], rows.correctable);
                 series.add(&[&"uncorrectable"], rows.uncorrectable);
-            }
-        }),
-    },
-    Family {
-        name: "gpu_xid_errors_total",
-        labels: &["xid"],
-        help: "Xid events since the exporter started, by code.",
-        scope: Gpu(|_, gpu, series| {
-            for (code, xid) in &gpu.xids {
-                series.add(&[code], xid.count);
-            }
-        }),
-    },
-    Family {
-        name: "gpu_xid_last_timestamp_seconds",
-        labels: &["xid"],
-        help: "When that Xid last came. Use it for the first one, which increase() misses.",
-        scope: Gpu(|_, gpu, series| {
-            for (code, xid) in &gpu.xids {
-                let unix_time = xid.last_timestamp.duration_since(UNIX_EPOCH);
-                series.add_if(&[code], unix_time.map(|time| time.as_secs_f64()));
             }
         }),
     },

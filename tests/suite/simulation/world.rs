@@ -7,7 +7,7 @@ use std::{
 };
 
 use topo_exporter::{
-    assess::{self, assess},
+    assess::assess,
     model::{Answer, Binding, Bus, Claims, NvmlStatus, Sample, Snapshot, Versions},
     read::nvml::{
         protocol::{Failure, Progress, Report, Request, Step, TaskId},
@@ -77,7 +77,7 @@ struct World<'a> {
     workers: BTreeMap<WorkerId, Worker>,
     stopping_workers: usize,
     sampler: Sampler,
-    cards_seen: assess::History,
+    cards_seen: topo_exporter::model::History,
     learned: BTreeSet<usize>,
     /// The cards that have crashed a worker since NVML's list last changed.
     have_crashed: BTreeSet<usize>,
@@ -108,7 +108,7 @@ pub fn run(history: &History, trace: bool) -> Record {
         workers: BTreeMap::new(),
         stopping_workers: 0,
         sampler: Sampler::Idle,
-        cards_seen: assess::History::default(),
+        cards_seen: topo_exporter::model::History::default(),
         learned: BTreeSet::new(),
         have_crashed: BTreeSet::new(),
         known_to_hang: BTreeSet::new(),
@@ -199,7 +199,7 @@ impl World<'_> {
             Action::Send(id, request) => self.receive(id, request),
             Action::Stop(id) => self.remove_worker(id),
             Action::Reply => self.go_on_with_scrape(),
-            Action::CountXid(..) | Action::LogInfo(_) | Action::LogWarning(_) => {}
+            Action::CountXids(_) | Action::LogInfo(_) | Action::LogWarning(_) => {}
         }
     }
 

@@ -6,9 +6,14 @@ use std::{
     os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
     process::Command,
-    sync::LazyLock,
+    sync::{
+        LazyLock,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
 };
 
+use nix::time::{ClockId, clock_gettime};
 use tempfile::TempDir;
 
 use super::{Output, REPO, Scrape, Server};
@@ -60,6 +65,22 @@ pub fn uuids(gpus: &[usize]) -> String {
 
 pub fn mig_uuid(slice: usize) -> String {
     format!("MIG-{slice:02x}facade-0000-4000-8000-0123456789ab")
+}
+
+pub fn kernel_record(priority: u32, age: Duration, text: &str) -> String {
+    static SEQUENCE: AtomicU64 = AtomicU64::new(0);
+    let sequence = SEQUENCE.fetch_add(1, Ordering::Relaxed);
+    let since_boot = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap());
+    let microseconds = (since_boot - age).as_micros();
+    format!("{priority},{sequence},{microseconds},-;{text}\n SUBSYSTEM=pci\n")
+}
+
+/// `rest` starts with the code.
+pub fn xid_line(gpu: usize, rest: &str) -> String {
+    format!(
+        "NVRM: Xid (PCI:{}): {rest}",
+        address(gpu).trim_end_matches(".0")
+    )
 }
 
 /// The host bridge, root port and switch that GPUs `2 * pair` and `2 * pair + 1` share, and one
@@ -327,6 +348,73 @@ impl Machine {
             .unwrap();
     }
 
+    /// Makes the state folder.
+    pub fn remembering(self) -> Self {
+        fs::create_dir(self.path("state")).unwrap();
+        self
+    }
+
+    pub fn reboot(&self) {
+        self.write(
+            "proc/sys/kernel/random/boot_id",
+            format!("{}\n", fastrand::u64(..)),
+        );
+        if self.path("root/dev/kmsg").exists() {
+            self.write("dev/kmsg", "");
+        }
+    }
+
+    /// Takes a GPU off the bus, and out of NVML's list.
+    pub fn unplug(&self, gpu: usize, others: impl IntoIterator<Item = usize>) {
+        self.remove(&format!("sys/bus/pci/devices/{}", address(gpu)));
+        self.list(others);
+    }
+
+    /// Gives a GPU this many links to the NVSwitches, of 18.
+    pub fn switch_links(&self, gpu: usize, up: usize) {
+        let links = [vec!["switch"; up], vec!["down"; 18 - up]].concat();
+        self.gpu(gpu, &format!("nvlinks={}", links.join(",")));
+    }
+
+    /// Puts the RDMA NIC `mlx5_<pair>` on the switch of a pair of GPUs.
+    pub fn rdma_nic(&self, pair: usize) -> String {
+        let address = format!("0000:{:02x}:00.0", 0x10 * (pair + 1) + 5);
+        self.pci(&switch_port(pair, 2), &address, (0x15b3, 0x1021, 0x0207), 0);
+        self.device_file(&address, &format!("infiniband/mlx5_{pair}/node_type"), "");
+        address
+    }
+
+    /// A rate of 0 takes the NIC's port down.
+    pub fn port(&self, pair: usize, gigabits: u32) {
+        let folder = format!("sys/class/infiniband/mlx5_{pair}/ports/1");
+        let (state, rate) = match gigabits {
+            0 => ("1: DOWN\n", 10),
+            rate => ("4: ACTIVE\n", rate),
+        };
+        self.write(
+            &format!("{folder}/rate"),
+            format!("{rate} Gb/sec (4X NDR)\n"),
+        );
+        self.write(&format!("{folder}/state"), state);
+    }
+
+    /// Appends a record of the kernel's to a copy of its log.
+    pub fn log(&self, text: &str) {
+        self.log_as(4, Duration::ZERO, text);
+    }
+
+    pub fn log_as(&self, priority: u32, age: Duration, text: &str) {
+        let path = self.path("root/dev/kmsg");
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        let mut file = File::options()
+            .create(true)
+            .append(true)
+            .open(path)
+            .unwrap();
+        file.write_all(kernel_record(priority, age, text).as_bytes())
+            .unwrap();
+    }
+
     /// How often a key has been read since `log=1`.
     pub fn calls(&self, gpu: i32, key: &str) -> usize {
         fs::read_to_string(self.path("nvml/calls"))
@@ -351,6 +439,9 @@ impl Machine {
         command
             .env("TOPO_SLURM_JOB_DIR", self.path("root/slurm"))
             .env("TOPO_KUBELET_SOCKET", self.path("kubelet.sock"));
+        command
+            .env("TOPO_STATE_DIR", self.path("state"))
+            .env("TOPO_CONFIG_FILE", "/dev/null");
         command
             .env("TOPO_WEB_LISTEN_ADDRESS", "127.0.0.1:0")
             .env("TOPO_SAMPLE_MIN_INTERVAL", "0s");

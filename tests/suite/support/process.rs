@@ -40,6 +40,14 @@ impl Output {
         serde_json::from_str(&self.success()).unwrap()
     }
 
+    /// The first sentence of each line of a `check` that has failed.
+    #[track_caller]
+    pub fn problems(&self) -> Vec<&str> {
+        assert_eq!(self.code, Some(1), "{self:?}");
+        let lines = self.stdout.lines();
+        lines.map(|line| line.split(". ").next().unwrap()).collect()
+    }
+
     /// One line that names the cause, and no result.
     #[track_caller]
     pub fn assert_refused(&self, code: i32, cause: &str) {

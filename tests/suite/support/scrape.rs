@@ -123,6 +123,26 @@ impl Scrape {
         .join(" ")
     }
 
+    /// `healthy`, or the degradations and then the remedy, as in `ecc -> reset`. It is empty for a
+    /// GPU without that series.
+    pub fn health(&self, gpu: usize) -> String {
+        let remedy = self.labels_of(gpu, "gpu_remedy_info", "remedy");
+        let degraded = self.labels_of(gpu, "gpu_degraded_reason", "reason");
+        let Some(healthy) = self.of(gpu, "gpu_healthy") else {
+            return [degraded, remedy].concat().concat();
+        };
+        assert_eq!(remedy.len(), usize::from(healthy == 0.0));
+        if healthy == 1.0 {
+            assert!(degraded.is_empty());
+            return "healthy".into();
+        }
+        [degraded, vec!["->".into()], remedy].concat().join(" ")
+    }
+
+    pub fn healths<const N: usize>(&self) -> [String; N] {
+        std::array::from_fn(|gpu| self.health(gpu))
+    }
+
     pub fn verdicts<const N: usize>(&self) -> [String; N] {
         std::array::from_fn(|gpu| self.verdict(gpu))
     }

@@ -4,8 +4,12 @@
 {{- if and .Values.webConfig.tls (not .Values.webConfig.secretName) }}
 {{- fail "webConfig.tls needs webConfig.secretName" }}
 {{- end }}
-{{- $root := or .Values.podAttribution.enabled (eq .Values.privilege "full") }}
-{{- $mounts := or .Values.podAttribution.enabled .Values.hostDriver.path .Values.webConfig.secretName -}}
+{{- $privileged := or (eq .Values.privilege "full") .Values.kernelLog.enabled }}
+{{- $root := or .Values.podAttribution.enabled $privileged }}
+{{- $state := ternary .Values.state.enabled $root (kindIs "bool" .Values.state.enabled) }}
+{{- /* hostDriver mounts all of /dev, which has the log. */}}
+{{- $kmsg := and .Values.kernelLog.enabled (not .Values.hostDriver.path) }}
+{{- $mounts := or .Values.podAttribution.enabled $state $kmsg .Values.hostDriver.path .Values.webConfig.secretName -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -63,7 +67,7 @@ spec:
           {{- end }}
           securityContext:
             readOnlyRootFilesystem: true
-            {{- if eq .Values.privilege "full" }}
+            {{- if $privileged }}
             privileged: true
             {{- else }}
             allowPrivilegeEscalation: false
@@ -79,6 +83,15 @@ spec:
             # The folder, since the kubelet makes a new socket when it restarts.
             - name: pod-resources
               mountPath: /var/lib/kubelet/pod-resources
+              readOnly: true
+            {{- end }}
+            {{- if $state }}
+            - name: state
+              mountPath: /var/lib/topo-exporter
+            {{- end }}
+            {{- if $kmsg }}
+            - name: kernel-log
+              mountPath: /dev/kmsg
               readOnly: true
             {{- end }}
             {{- if .Values.hostDriver.path }}
@@ -103,6 +116,18 @@ spec:
           hostPath:
             path: {{ .Values.podAttribution.socketDir | quote }}
             type: Directory
+        {{- end }}
+        {{- if $state }}
+        - name: state
+          hostPath:
+            path: {{ .Values.state.hostPath | quote }}
+            type: DirectoryOrCreate
+        {{- end }}
+        {{- if $kmsg }}
+        - name: kernel-log
+          hostPath:
+            path: /dev/kmsg
+            type: CharDevice
         {{- end }}
         {{- with .Values.hostDriver.path }}
         - name: driver

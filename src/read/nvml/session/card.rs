@@ -108,6 +108,10 @@ impl Card {
             .any(|trouble| matches!(trouble, Trouble::Hangs { .. }))
     }
 
+    pub fn fabric_is_starting(&self) -> bool {
+        matches!(&self.answer, Some(Answer::Read(evidence)) if evidence.fabric_is_starting())
+    }
+
     pub fn needs_isolation(&self) -> bool {
         !self.troubles.is_empty() || self.probation_reads_left > 0
     }

@@ -21,6 +21,9 @@ const RENEWAL_INTERVAL: Duration = Duration::from_secs(4);
 const SECOND_START_INTERVAL: Duration = Duration::from_secs(8);
 /// When a detail has taken this long, the details behind it are given to another task.
 const SLOW_DETAIL: Duration = Duration::from_millis(200);
+/// While a sample waits for a card's fabric to start, the card is read again this often.
+const FABRIC_POLL_INTERVAL: Duration = Duration::from_millis(200);
+
 /// Each worker holds a copy of NVML. Past this many, isolated cards take turns.
 const MAX_WORKERS: usize = 18;
 const MAX_STOPPING_WORKERS: usize = 2;
@@ -270,11 +273,14 @@ impl Session {
     fn refresh_old_evidence(&mut self, index: NvmlIndex) {
         let card = self.card(index);
         let has_evidence = matches!(card.answer, Some(Answer::Read(_))) && !card.is_hung();
+        let longest_age = if card.fabric_is_starting() {
+            FABRIC_POLL_INTERVAL
+        } else {
+            self.config.refresh_after
+        };
         if has_evidence
             && card.may_ask_for(Step::Evidence, self.now())
-            && self
-                .clock
-                .has_reached(card.answered_at + self.config.refresh_after)
+            && self.clock.has_reached(card.answered_at + longest_age)
             && let Some(worker) = self.worker_for(index)
             && self.workers[&worker].stage == Stage::Ready
         {

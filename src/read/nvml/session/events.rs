@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::{
-    model::{GpuUuid, NvmlIndex, PciAddress},
-    read::nvml::protocol::{Report, Request, Step},
+    model::{NvmlIndex, PciAddress},
+    read::nvml::protocol::{Report, Request, Step, XidEvents},
 };
 
 #[derive(Clone, Debug)]
@@ -89,7 +89,7 @@ pub enum Action {
     Stop(WorkerId),
     /// Answers the last event that asked for a reply.
     Reply,
-    CountXid(GpuUuid, u64),
+    CountXids(XidEvents),
     LogInfo(String),
     LogWarning(String),
 }

@@ -9,8 +9,8 @@ use super::{
     worker::{Role, Stage},
 };
 use crate::{
-    model::{Answer, Details, GpuUuid, Identity, NvmlIndex, NvmlStatus, Versions},
-    read::nvml::protocol::{Facts, Failure, Progress, Report, Step, TaskId},
+    model::{Answer, Details, Identity, NvmlIndex, NvmlStatus, Versions},
+    read::nvml::protocol::{Facts, Failure, Progress, Report, Step, TaskId, XidEvents},
 };
 
 /// If the driver is to be released but starts too late for its sample, it is kept for this long. A
@@ -41,7 +41,7 @@ impl Session {
                 self.device_file_attempts.remove(&address);
                 self.device_files.insert(address, file);
             }
-            Report::Xid(uuid, code) => self.count_xid(id, uuid, code),
+            Report::Xids(events) => self.count_xids(id, events),
             Report::Panicked(message) => {
                 let message = format!("the NVML worker has a bug: it {message}");
                 self.actions.push(Action::LogWarning(message));
@@ -201,16 +201,14 @@ impl Session {
     }
 
     /// While one worker replaces another, both may hear of the same event.
-    fn count_xid(&mut self, worker: WorkerId, uuid: GpuUuid, code: u64) {
+    fn count_xids(&mut self, worker: WorkerId, events: XidEvents) {
         let has_other_watcher = self.cards.iter().any(|card| {
-            let card_uuid = card
-                .identity
-                .as_ref()
-                .and_then(|identity| identity.uuid.as_ref());
-            card_uuid == Some(&uuid) && card.xid_watcher.is_some_and(|watcher| watcher != worker)
+            let identity = card.identity.as_ref();
+            identity.is_some_and(|identity| identity.is_same_card(&events.card))
+                && card.xid_watcher.is_some_and(|watcher| watcher != worker)
         });
         if !has_other_watcher {
-            self.actions.push(Action::CountXid(uuid, code));
+            self.actions.push(Action::CountXids(events));
         }
     }
 

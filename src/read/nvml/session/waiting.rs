@@ -1,5 +1,7 @@
 //! Decides what a sample still waits for, and tells what it has so far.
 
+use std::time::Duration;
+
 use super::{
     card::{Card, Task, TaskState},
     events::{Action, WorkerId},
@@ -11,8 +13,10 @@ use crate::{
     read::nvml::protocol::{HEARTBEAT, Step},
 };
 
+const FABRIC_PATIENCE: Duration = Duration::from_secs(4);
+
 impl Session {
-    /// Returns what has arrived in the present sample. It holds no Xids.
+    /// Returns what has arrived in the present sample.
     pub fn driver(&self) -> Driver {
         if let Some(sample) = self.sample()
             && sample.has_list
@@ -92,12 +96,21 @@ impl Session {
             return true;
         }
         if self.steps_to_ask(index).is_empty() {
-            return false;
+            return self.awaits_fabric(index);
         }
         if self.holds_stopping_worker(index) {
             return !self.exits_have_had(USUAL_EXIT_TIME);
         }
         self.awaits_worker(self.worker_for(index), sample)
+    }
+
+    /// Opening the driver can begin a card's fabric probe, which a new worker is given time for.
+    fn awaits_fabric(&self, index: NvmlIndex) -> bool {
+        let Some(worker) = self.worker_for(index) else {
+            return false;
+        };
+        let ready_at = self.workers[&worker].stage_began_at;
+        self.card(index).fabric_is_starting() && !self.clock.has_reached(ready_at + FABRIC_PATIENCE)
     }
 
     /// A sample goes on for as long as calls keep returning.

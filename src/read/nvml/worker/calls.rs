@@ -11,7 +11,7 @@ use std::{
 };
 
 use nvml_wrapper::{
-    Device,
+    Device, Nvml,
     error::{NvmlError, nvml_try},
 };
 use nvml_wrapper_sys::bindings as sys;
@@ -245,41 +245,81 @@ pub fn remapped_rows(device: &Device) -> Outcome<RemappedRows> {
     })
 }
 
-/// What a card says of its fabric.
-pub struct Fabric {
-    pub state: u32,
-    pub status: Outcome<()>,
-    pub is_unhealthy: bool,
+/// Returns what a struct's `version` must hold: its size, and its number in the top byte.
+fn struct_version<T>(number: u32) -> u32 {
+    size_of::<T>() as u32 | number << 24
 }
 
-pub fn fabric_v3(device: &Device) -> Outcome<Fabric> {
+pub fn sram_threshold_exceeded(device: &Device) -> Outcome<bool> {
     // SAFETY: see the top of this file. The struct holds only numbers, and says its own size.
-    let info = unsafe {
-        let mut info: sys::nvmlGpuFabricInfo_v3_t = mem::zeroed();
-        info.version = size_of_val(&info) as u32 | 3 << 24;
+    unsafe {
+        let mut status: sys::nvmlEccSramErrorStatus_v1_t = mem::zeroed();
+        status.version = struct_version::<sys::nvmlEccSramErrorStatus_v1_t>(1);
+        call!(
+            device.nvml(),
+            nvmlDeviceGetSramEccErrorStatus(device.handle(), &mut status)
+        )?;
+        Ok(status.bThresholdExceeded != 0)
+    }
+}
+
+/// The newest version of what a card says of its fabric. Older ones leave their gaps as zeros,
+/// which mean "not supported".
+pub type FabricInfo = sys::nvmlGpuFabricInfo_v3_t;
+
+fn versioned_fabric(device: &Device, version: u32) -> Outcome<FabricInfo> {
+    // SAFETY: see the top of this file. The struct holds only numbers, and version 2 is the start
+    // of version 3.
+    unsafe {
+        let mut info: FabricInfo = mem::zeroed();
+        info.version = version;
         call!(
             device.nvml(),
             nvmlDeviceGetGpuFabricInfoV(device.handle(), &mut info)
         )?;
-        info
-    };
-    Ok(Fabric {
-        state: info.state.into(),
-        status: nvml_try(info.status),
-        is_unhealthy: u32::from(info.healthSummary)
-            == sys::NVML_GPU_FABRIC_HEALTH_SUMMARY_UNHEALTHY,
+        Ok(info)
+    }
+}
+
+/// Drivers have had this version since 580. It adds the summary of the fabric's health.
+pub fn fabric_v3(device: &Device) -> Outcome<FabricInfo> {
+    versioned_fabric(device, struct_version::<FabricInfo>(3))
+}
+
+/// Drivers have had this version since 550. It adds the mask of the fabric's health.
+pub fn fabric_v2(device: &Device) -> Outcome<FabricInfo> {
+    versioned_fabric(device, struct_version::<sys::nvmlGpuFabricInfo_v2_t>(2))
+}
+
+pub fn fabric_v1(device: &Device) -> Outcome<FabricInfo> {
+    // SAFETY: see the top of this file.
+    let info = unsafe { get!(device, nvmlDeviceGetGpuFabricInfo()) }?;
+    Ok(FabricInfo {
+        version: 0,
+        clusterUuid: info.clusterUuid,
+        status: info.status,
+        cliqueId: info.cliqueId,
+        state: info.state,
+        healthMask: 0,
+        healthSummary: 0,
     })
 }
 
-/// This version does not tell the fabric's health.
-pub fn fabric_v1(device: &Device) -> Outcome<Fabric> {
+pub fn confidential_computing_is_on(nvml: &Nvml) -> Outcome<bool> {
+    // SAFETY: see the top of this file. The struct holds only numbers.
+    unsafe {
+        let mut state: sys::nvmlConfComputeSystemState_t = mem::zeroed();
+        call!(nvml, nvmlSystemGetConfComputeState(&mut state))?;
+        Ok(state.ccFeature == sys::NVML_CC_SYSTEM_FEATURE_ENABLED)
+    }
+}
+
+/// This is false whenever confidential computing is off, and means nothing then.
+pub fn accepts_confidential_work(nvml: &Nvml) -> Outcome<bool> {
+    let mut accepts = 0;
     // SAFETY: see the top of this file.
-    let info = unsafe { get!(device, nvmlDeviceGetGpuFabricInfo()) }?;
-    Ok(Fabric {
-        state: info.state.into(),
-        status: nvml_try(info.status),
-        is_unhealthy: false,
-    })
+    unsafe { call!(nvml, nvmlSystemGetConfComputeGpusReadyState(&mut accepts)) }?;
+    Ok(accepts != 0)
 }
 
 pub fn is_vgpu(device: &Device) -> Outcome<bool> {

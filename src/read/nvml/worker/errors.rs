@@ -26,6 +26,8 @@ pub fn gap(error: &NvmlError) -> Gap {
         NvmlError::GpuLost | NvmlError::UnexpectedVariant(GPU_NOT_FOUND) => Gap::Lost,
         NvmlError::NoPermission | NvmlError::OperatingSystem => Gap::Denied,
         NvmlError::ResetRequired => Gap::NeedsReset,
+        NvmlError::InsufficientPower => Gap::PowerCableMissing,
+        NvmlError::IrqIssue => Gap::InterruptFault,
         NvmlError::Unknown => Gap::Unknown,
         NvmlError::NotSupported => Gap::Unsupported,
         error if is_missing_version(error) => Gap::Unsupported,

@@ -1,11 +1,11 @@
 //! Reads what a card's verdict needs.
 
 use nvml_wrapper::{Device, error::NvmlError};
-use nvml_wrapper_sys::bindings as sys;
 
 use super::{
     calls::{self, ListVersion, Listing, ProcessList, Text},
-    errors::{missing_if_unsupported, unsupported_if_no_such_index},
+    errors::{Outcome, missing_if_unsupported, unsupported_if_no_such_index},
+    fabric,
     library::Library,
     probe::Probe,
 };
@@ -29,6 +29,8 @@ const RECOVERY_ACTION_BRANCH: u32 = 565;
 #[derive(Clone, Copy, Default)]
 pub struct Capabilities {
     is_vgpu: Option<bool>,
+    is_confidential: Option<bool>,
+    lacks_sram_status: bool,
     /// A card that remaps rows instead takes half a millisecond to say so each time.
     lacks_page_retirement: bool,
 }
@@ -51,29 +53,21 @@ impl EvidenceReader<'_> {
             licensed: self.licensed(capabilities),
             retirement_pending: self.retirement_pending(capabilities),
             remapped_rows: probe.call(|| calls::remapped_rows(device)),
-            fabric_ready: self.fabric_ready(),
+            sram_threshold_exceeded: self.sram_threshold_exceeded(capabilities),
+            accepts_confidential_work: self.accepts_confidential_work(capabilities),
+            fabric: fabric::read(device, probe),
             recovery_action: self.recovery_action(),
             compute_mode: self.compute_mode(),
             mig: self.mig(),
             // This changes most often, so it is read last. On a slow driver it is then the
             // freshest.
             usage: self.usage(device),
-            reset_demanded: probe.reset_demanded(),
+            alarm: probe.alarm(),
         }
     }
 
     fn licensed(&self, capabilities: &mut Capabilities) -> Reading<bool> {
-        let is_vgpu = match capabilities.is_vgpu {
-            Some(is_vgpu) => is_vgpu,
-            None => match self.probe.call(|| calls::is_vgpu(self.device)) {
-                Err(Gap::Unsupported) => false,
-                reading => reading?,
-            },
-        };
-        capabilities.is_vgpu = Some(is_vgpu);
-        if !is_vgpu {
-            return Err(Gap::Unsupported);
-        }
+        self.require(&mut capabilities.is_vgpu, || calls::is_vgpu(self.device))?;
         self.probe.call(|| calls::is_licensed(self.device))
     }
 
@@ -86,20 +80,40 @@ impl EvidenceReader<'_> {
         pending
     }
 
-    fn fabric_ready(&self) -> Reading<bool> {
-        let newer = || missing_if_unsupported(calls::fabric_v3(self.device));
-        let fabric = self
+    /// NVML documents this call as needing root, so a refusal is no failure.
+    fn sram_threshold_exceeded(&self, capabilities: &mut Capabilities) -> Reading<bool> {
+        if capabilities.lacks_sram_status {
+            return Err(Gap::Unsupported);
+        }
+        match self
             .probe
-            .call_any_version(&[&newer, &|| calls::fabric_v1(self.device)])?;
-        match fabric.state {
-            sys::NVML_GPU_FABRIC_STATE_NOT_STARTED | sys::NVML_GPU_FABRIC_STATE_IN_PROGRESS => {
-                Ok(false)
+            .call(|| calls::sram_threshold_exceeded(self.device))
+        {
+            Err(Gap::Unsupported | Gap::Denied) => {
+                capabilities.lacks_sram_status = true;
+                Err(Gap::Unsupported)
             }
-            sys::NVML_GPU_FABRIC_STATE_COMPLETED => match fabric.status {
-                Ok(()) => Ok(!fabric.is_unhealthy),
-                Err(NvmlError::NotSupported) => Err(Gap::Unsupported),
-                Err(_) => Ok(false),
-            },
+            reading => reading,
+        }
+    }
+
+    fn accepts_confidential_work(&self, capabilities: &mut Capabilities) -> Reading<bool> {
+        let nvml = self.library.nvml;
+        let is_on = || calls::confidential_computing_is_on(nvml);
+        self.require(&mut capabilities.is_confidential, is_on)?;
+        self.probe.call(|| calls::accepts_confidential_work(nvml))
+    }
+
+    /// Gives [`Gap::Unsupported`] unless a mode is on. The call is made only if that is not known.
+    fn require(&self, is_on: &mut Option<bool>, call: impl Fn() -> Outcome<bool>) -> Reading<()> {
+        if is_on.is_none() {
+            *is_on = match self.probe.call(call) {
+                Err(Gap::Unsupported) => Some(false),
+                reading => Some(reading?),
+            };
+        }
+        match is_on {
+            Some(true) => Ok(()),
             _ => Err(Gap::Unsupported),
         }
     }
@@ -117,6 +131,7 @@ impl EvidenceReader<'_> {
             2 => RecoveryAction::NodeReboot,
             3 => RecoveryAction::DrainP2p,
             4 => RecoveryAction::DrainAndReset,
+            5 => RecoveryAction::RecoverImexDomain,
             _ => RecoveryAction::Other,
         })
     }

@@ -7,6 +7,7 @@ mod details;
 mod device_files;
 mod errors;
 mod evidence;
+mod fabric;
 mod identity;
 mod library;
 mod listen;

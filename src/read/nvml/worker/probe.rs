@@ -2,7 +2,7 @@
 //! the errors which say more than that one call has failed.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, OnceCell},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -32,7 +32,7 @@ pub struct Probe {
     skips_calls_when_cancelled: Cell<bool>,
     last_report: Cell<Instant>,
     card_is_lost: Cell<bool>,
-    reset_demanded: Cell<bool>,
+    alarm: OnceCell<Gap>,
     driver_status: Cell<Option<NvmlStatus>>,
 }
 
@@ -45,7 +45,7 @@ impl Probe {
             skips_calls_when_cancelled: Cell::new(false),
             last_report: Cell::new(Instant::now()),
             card_is_lost: Cell::new(false),
-            reset_demanded: Cell::new(false),
+            alarm: OnceCell::new(),
             driver_status: Cell::new(None),
         }
     }
@@ -69,8 +69,9 @@ impl Probe {
         self.card_is_lost.get()
     }
 
-    pub fn reset_demanded(&self) -> bool {
-        self.reset_demanded.get()
+    /// Returns the first error that has said that the card is faulty.
+    pub fn alarm(&self) -> Option<Gap> {
+        self.alarm.get().cloned()
     }
 
     /// Returns the driver's status if a call has shown that the driver as a whole is gone.
@@ -137,10 +138,10 @@ impl Probe {
                 self.driver_status.set(Some(status));
             }
             let gap = errors::gap(&error);
-            match gap {
-                Gap::Lost => self.card_is_lost.set(true),
-                Gap::NeedsReset => self.reset_demanded.set(true),
-                _ => {}
+            if gap == Gap::Lost {
+                self.card_is_lost.set(true);
+            } else if gap.is_alarm() {
+                self.alarm.get_or_init(|| gap.clone());
             }
             gap
         })

@@ -168,9 +168,9 @@ impl Cards {
     }
 
     fn watch_xids(&'static self, card: &IdentifiedCard, probe: &Probe) -> Progress {
-        let uuid = lock(&card.facts).identity.uuid.clone();
-        if let Some(uuid) = uuid {
-            self.xids.add(&card.device, uuid, probe);
+        let identity = lock(&card.facts).identity.clone();
+        if identity.uuid.is_some() {
+            self.xids.add(&card.device, identity, probe);
         }
         Progress::WatchingXids
     }

@@ -1,7 +1,13 @@
 //! Waits for Xid events. nvml-wrapper is not used for that, because it frees the whole event set
 //! when one card cannot join it.
 
-use std::{collections::BTreeMap, mem, ptr, sync::Mutex, thread, time::Duration};
+use std::{
+    collections::BTreeMap,
+    mem, ptr,
+    sync::Mutex,
+    thread,
+    time::{Duration, Instant},
+};
 
 use nvml_wrapper::{Device, Nvml, error::NvmlError};
 use nvml_wrapper_sys::bindings as sys;
@@ -14,12 +20,17 @@ use super::{
     probe::Probe,
 };
 use crate::{
-    model::{Gap, GpuUuid},
-    read::nvml::protocol::Report,
+    model::{Gap, Identity, XidChannel},
+    read::nvml::protocol::{Report, XidEvents},
 };
 
 const XID_EVENT: u64 = sys::nvmlEventTypeXidCriticalError as u64;
-const WAIT_MILLISECONDS: u32 = 3_600_000;
+/// Drivers since 565 raise Xids such as 79 and 119 as this event.
+const UNAVAILABLE_EVENT: u64 = sys::nvmlEventTypeGpuUnavailableError as u64;
+const LONGEST_WAIT: Duration = Duration::from_secs(3600);
+
+/// Events are reported at most this often, so that a flood does not keep the parent busy.
+const BATCH_TIME: Duration = Duration::from_millis(50);
 /// With a lost card the wait returns at once. These pauses keep it from spinning.
 const PAUSE_AFTER_NO_EVENT: Duration = Duration::from_millis(100);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
@@ -43,24 +54,25 @@ impl EventSet {
         Ok(Self { nvml, handle })
     }
 
-    fn register(&self, device: &Device) -> Outcome<()> {
+    fn register(&self, device: &Device, events: u64) -> Outcome<()> {
         // SAFETY: both handles come from this library, and neither is ever freed.
         unsafe {
             call!(
                 self.nvml,
-                nvmlDeviceRegisterEvents(device.handle(), XID_EVENT, self.handle)
+                nvmlDeviceRegisterEvents(device.handle(), events, self.handle)
             )
         }
     }
 
-    fn wait(&self) -> Outcome<sys::nvmlEventData_t> {
+    fn wait(&self, time: Duration) -> Outcome<sys::nvmlEventData_t> {
+        let milliseconds = time.as_millis() as u32;
         // SAFETY: the event holds numbers and a pointer, for which all zeros is a value, and the
         // call fills just that struct.
         unsafe {
             let mut event = mem::zeroed();
             call!(
                 self.nvml,
-                nvmlEventSetWait_v2(self.handle, &mut event, WAIT_MILLISECONDS)
+                nvmlEventSetWait_v2(self.handle, &mut event, milliseconds)
             )?;
             Ok(event)
         }
@@ -72,7 +84,7 @@ pub struct XidWatch {
     /// This is absent if events are not wanted, or the driver gives none.
     set: Option<EventSet>,
     /// The registered cards, by their handles.
-    cards: Mutex<BTreeMap<usize, GpuUuid>>,
+    cards: Mutex<BTreeMap<usize, Identity>>,
 }
 
 impl XidWatch {
@@ -89,20 +101,22 @@ impl XidWatch {
     }
 
     /// A card that cannot give events is left out.
-    pub fn add(&'static self, device: &Device<'static>, uuid: GpuUuid, probe: &Probe) {
+    pub fn add(&'static self, device: &Device<'static>, identity: Identity, probe: &Probe) {
         let Some(set) = &self.set else {
             return;
         };
         let handle = calls::handle_id(device);
         let is_registered = lock(&self.cards).contains_key(&handle);
-        if !is_registered && probe.raw_call(|| set.register(device)).is_err() {
+        // If a driver does not know one of the events, it registers none of them.
+        let register = |events: u64| probe.raw_call(|| set.register(device, events)).is_ok();
+        if !is_registered && !register(XID_EVENT | UNAVAILABLE_EVENT) && !register(XID_EVENT) {
             return;
         }
         let mut cards = lock(&self.cards);
         if cards.is_empty() {
             thread::spawn(|| self.report_events(set));
         }
-        cards.insert(handle, uuid);
+        cards.insert(handle, identity);
     }
 
     /// Whether a thread may be waiting inside the library.
@@ -111,18 +125,60 @@ impl XidWatch {
     }
 
     fn report_events(&self, set: &EventSet) {
+        let mut batch = Batch::new();
+        let mut next_report = Instant::now();
         loop {
-            match set.wait() {
-                Ok(event) if event.eventType & XID_EVENT != 0 => {
-                    let uuid = lock(&self.cards).get(&(event.device as usize)).cloned();
-                    if let Some(uuid) = uuid {
-                        parent::report(Report::Xid(uuid, event.eventData));
-                    }
+            let time = if batch.is_empty() {
+                LONGEST_WAIT
+            } else {
+                BATCH_TIME
+            };
+            let pause = match set.wait(time) {
+                Ok(event) => {
+                    add_to_batch(&mut batch, &event);
+                    None
                 }
-                Ok(_) | Err(NvmlError::Timeout) => thread::sleep(PAUSE_AFTER_NO_EVENT),
+                Err(NvmlError::Timeout) => Some(PAUSE_AFTER_NO_EVENT),
                 Err(error) if errors::gap(&error) == Gap::Unsupported => return,
-                Err(_) => thread::sleep(PAUSE_AFTER_ERROR),
+                Err(_) => Some(PAUSE_AFTER_ERROR),
+            };
+            let had_events = !batch.is_empty();
+            if pause.is_some() || Instant::now() >= next_report {
+                self.report(mem::take(&mut batch));
+                next_report = Instant::now() + BATCH_TIME;
+            }
+            if !had_events {
+                thread::sleep(pause.unwrap_or(PAUSE_AFTER_NO_EVENT));
             }
         }
     }
+
+    fn report(&self, batch: Batch) {
+        for ((handle, code, channel), count) in batch {
+            let card = lock(&self.cards).get(&handle).cloned();
+            if let Some(card) = card {
+                parent::report(Report::Xids(XidEvents {
+                    card,
+                    code,
+                    channel,
+                    count,
+                }));
+            }
+        }
+    }
+}
+
+/// The number of events for each card's handle, code and channel.
+type Batch = BTreeMap<(usize, u64, XidChannel), u64>;
+
+fn add_to_batch(batch: &mut Batch, event: &sys::nvmlEventData_t) {
+    let channel = if event.eventType & UNAVAILABLE_EVENT != 0 {
+        XidChannel::UnavailableEvent
+    } else if event.eventType & XID_EVENT != 0 {
+        XidChannel::Event
+    } else {
+        return;
+    };
+    let key = (event.device as usize, event.eventData, channel);
+    *batch.entry(key).or_default() += 1;
 }

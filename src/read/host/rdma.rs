@@ -1,0 +1,48 @@
+//! The state and the rate of each RDMA port, whether InfiniBand or Ethernet.
+
+use std::{collections::BTreeMap, path::Path};
+
+use crate::model::{PciAddress, PciDevice, Port, Ports, Reading};
+use crate::read::files;
+
+const BYTES_PER_GIGABIT: f64 = 1e9 / 8.0;
+
+/// Each NIC has its own reading, so that one which fails costs the others nothing.
+pub fn read(root: &Path, devices: &BTreeMap<PciAddress, PciDevice>) -> Ports {
+    let nics = devices.values().filter(|nic| !nic.rdma_names.is_empty());
+    nics.map(|nic| (nic.address, ports_of(root, nic))).collect()
+}
+
+fn ports_of(root: &Path, nic: &PciDevice) -> Reading<BTreeMap<u32, Port>> {
+    let mut ports = BTreeMap::new();
+    for name in &nic.rdma_names {
+        let folder = root.join(format!("sys/class/infiniband/{name}/ports"));
+        for entry in files::optional(files::names(&folder))?.unwrap_or_default() {
+            if let Ok(number) = entry.parse()
+                && let Some(port) = files::optional(port(&folder.join(entry), name))?
+            {
+                ports.entry(number).or_insert(port);
+            }
+        }
+    }
+    Ok(ports)
+}
+
+fn port(folder: &Path, nic_name: &str) -> Reading<Port> {
+    // The file reads like `4: ACTIVE`. A port in `5: ACTIVE_DEFER` carries traffic too.
+    let is_active = files::text(&folder.join("state"))?.contains(": ACTIVE");
+    // A port without a link gives a made-up rate or an error, and so do some that have one.
+    let rate = || files::parse_with(&folder.join("rate"), parse_rate).ok();
+    Ok(Port {
+        nic_name: nic_name.into(),
+        is_active,
+        bytes_per_second: if is_active { rate() } else { None },
+    })
+}
+
+/// Parses a text such as `400 Gb/sec (4X NDR)` or `2.5 Gb/sec (1X SDR)`.
+fn parse_rate(text: &str) -> Result<u64, &'static str> {
+    let (gigabits, _) = text.split_once(" Gb/sec").ok_or("no rate")?;
+    let gigabits: f64 = gigabits.parse().map_err(|_| "no rate")?;
+    Ok((gigabits * BYTES_PER_GIGABIT) as u64)
+}

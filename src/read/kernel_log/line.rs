@@ -1,0 +1,95 @@
+//! Parses one record of `/dev/kmsg`, which reads `PRIORITY,SEQUENCE,MICROSECONDS,FLAGS;TEXT`.
+//!
+//! Any user chooses the name of their process, which the driver prints unescaped. So a line counts
+//! only by its start, and only if the kernel itself wrote it.
+
+use std::{ops::RangeInclusive, time::Duration};
+
+use crate::model::{PciAddress, Severity, XID_FELL_OFF_BUS, XidChannel, XidDevice, XidReport};
+
+/// A priority is the facility times 8 plus the level. User space cannot write facility 0.
+const KERNEL_PRIORITIES: RangeInclusive<u64> = 0..=7;
+
+/// The lines of these Xids say whether the error is fatal.
+const NVLINK_XIDS: RangeInclusive<u64> = 144..=150;
+
+#[derive(Debug, PartialEq)]
+pub struct Record {
+    pub sequence: u64,
+    pub since_boot: Duration,
+    pub report: XidReport,
+}
+
+/// Returns `None` for a record that reports no error of a card or a switch.
+pub fn parse(line: &str) -> Option<Record> {
+    let (header, text) = line.split_once(';')?;
+    let mut numbers = header.split(',').map(|field| field.parse::<u64>().ok());
+    if !KERNEL_PRIORITIES.contains(&numbers.next()??) {
+        return None;
+    }
+    let report = xid(text).or_else(|| off_bus(text)).or_else(|| sxid(text))?;
+    Some(Record {
+        sequence: numbers.next()??,
+        since_boot: Duration::from_micros(numbers.next()??),
+        report,
+    })
+}
+
+/// Parses `NVRM: Xid (PCI:0000:3b:00 GPU-I:05): CODE, TEXT`. Old drivers leave `PCI:` out, and only
+/// an error in a MIG slice names its instance.
+fn xid(text: &str) -> Option<XidReport> {
+    let (place, rest) = text.strip_prefix("NVRM: Xid (")?.split_once("): ")?;
+    let address = place.trim_start_matches("PCI:").split(' ').next()?;
+    let (code, message) = code_and_message(rest)?;
+    // The name of the process comes before the severity, and may itself hold either word.
+    let mut words = message.split_whitespace();
+    let severity = words.rfind(|word| matches!(*word, "Fatal" | "Nonfatal"));
+    Some(XidReport {
+        device: XidDevice::card_at(format!("{address}.0").parse().ok()?),
+        code,
+        channel: XidChannel::LogLine,
+        says_fatal: NVLINK_XIDS.contains(&code) && severity == Some("Fatal"),
+    })
+}
+
+/// Parses `NVRM: GPU 0000:3b:00.0: GPU has fallen off the bus.`
+fn off_bus(text: &str) -> Option<XidReport> {
+    let (address, message) = text.strip_prefix("NVRM: GPU ")?.split_once(": ")?;
+    if !message.starts_with("GPU has fallen off the bus") {
+        return None;
+    }
+    Some(XidReport {
+        device: XidDevice::card_at(address.parse().ok()?),
+        code: XID_FELL_OFF_BUS,
+        channel: XidChannel::OffBusLine,
+        says_fatal: true,
+    })
+}
+
+/// Parses `nvidia-nvswitch1: SXid (PCI:0000:06:00.0): CODE, Fatal, TEXT`.
+fn sxid(text: &str) -> Option<XidReport> {
+    let numbered = text.strip_prefix("nvidia-nvswitch")?;
+    let rest = numbered.trim_start_matches(|c: char| c.is_ascii_digit());
+    let (address, rest) = rest.strip_prefix(": SXid (PCI:")?.split_once("): ")?;
+    let address: PciAddress = address.parse().ok()?;
+    let (code, message) = code_and_message(rest)?;
+    let severity = match message.split([',', ' ']).next()? {
+        "Fatal" => Severity::Fatal,
+        "Non-fatal" => Severity::NonFatal,
+        "Correctable" => Severity::Correctable,
+        // These are further lines about the error of the line before.
+        "Severity" | "Data" => return None,
+        _ => Severity::Unknown,
+    };
+    Some(XidReport {
+        device: XidDevice::Switch(address, severity),
+        code,
+        channel: XidChannel::LogLine,
+        says_fatal: severity == Severity::Fatal,
+    })
+}
+
+fn code_and_message(text: &str) -> Option<(u64, &str)> {
+    let (code, message) = text.split_once(',').unwrap_or((text, ""));
+    Some((code.trim_end().parse().ok()?, message.trim_start()))
+}

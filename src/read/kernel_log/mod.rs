@@ -1,0 +1,6 @@
+//! The Xids and SXids in the kernel log.
+
+pub mod line;
+mod reader;
+
+pub use reader::KernelLog;

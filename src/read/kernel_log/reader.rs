@@ -1,0 +1,197 @@
+//! Reads `/dev/kmsg` from its oldest record, and follows it.
+
+use std::{
+    fs::{self, File},
+    io::{self, ErrorKind, Read},
+    mem,
+    os::{
+        fd::AsFd,
+        unix::fs::{FileTypeExt, MetadataExt},
+    },
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread,
+    time::Duration,
+};
+
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::stat::makedev,
+};
+
+use super::line;
+use crate::{
+    model::{Moment, Reading},
+    read::{files, process, xids::SharedXids},
+};
+
+/// The kernel refuses a read that has no room for its record, which has at most this many bytes.
+const MAX_RECORD_BYTES: usize = 8192;
+
+/// This many reads reach the end of the largest log that a kernel is commonly given.
+const MAX_READS_TO_CATCH_UP: usize = 1 << 20;
+
+/// A log that has been read to its end is read this much further at a time, so that a flood cannot
+/// hold up a sample.
+const MAX_READS_AT_A_TIME: usize = 256;
+
+/// After a wake-up the follower pauses, so that it reads a flood in batches.
+const FOLLOWER_PAUSE: Duration = Duration::from_millis(5);
+
+pub struct KernelLog {
+    path: PathBuf,
+    /// Whether a thread is to read new records as they come. Without one, the kernel could
+    /// overwrite them between two samples.
+    needs_follower: bool,
+    is_unread: bool,
+    stream: Arc<Stream>,
+}
+
+/// What the samples and the follower share.
+struct Stream {
+    file: File,
+    xids: SharedXids,
+    position: Mutex<Position>,
+}
+
+#[derive(Default)]
+struct Position {
+    /// The start of a line whose end has not been read. The device gives whole records, but a copy
+    /// of the log does not.
+    unfinished_line: Vec<u8>,
+    /// The records up to this one were counted by an earlier process.
+    counted_until: Option<u64>,
+    /// The records that are read from now on have only just been written.
+    is_live: bool,
+}
+
+#[derive(PartialEq)]
+enum Stop {
+    NoMoreYet,
+    /// The file is a copy of a log, whose end has been reached.
+    EndOfFile,
+    Limit,
+}
+
+impl KernelLog {
+    pub fn open(root: &Path, xids: SharedXids, follow: bool) -> Reading<Self> {
+        let path = root.join("dev/kmsg");
+        let failed = |error: io::Error| files::failed(&path, error);
+        let metadata = fs::metadata(&path).map_err(failed)?;
+        // Containers often link this path to the console, whose input we must not take.
+        let kind = metadata.file_type();
+        let is_kernel_log = kind.is_char_device() && metadata.rdev() == makedev(1, 11);
+        if !is_kernel_log && !kind.is_file() && !kind.is_fifo() {
+            return Err(files::failed(&path, "it is not the kernel log"));
+        }
+        let stream = Arc::new(Stream {
+            file: files::open(&path).map_err(failed)?,
+            xids,
+            position: Mutex::default(),
+        });
+        Ok(Self {
+            path,
+            needs_follower: follow,
+            is_unread: true,
+            stream,
+        })
+    }
+
+    /// Counts the records that have come since the last read.
+    pub fn read(&mut self) -> Reading<()> {
+        let mut position = self.stream.position();
+        let mut limit = MAX_READS_AT_A_TIME;
+        let has_follower = Arc::strong_count(&self.stream) > 1;
+        if !has_follower {
+            limit = MAX_READS_TO_CATCH_UP;
+            // What has piled up since the last sample has the kernel's times to go by.
+            position.is_live = false;
+        }
+        if mem::take(&mut self.is_unread) {
+            position.counted_until = self.stream.xids.ledger().last_record;
+        }
+        let outcome = self.stream.read(&mut position, limit);
+        outcome.map_err(|error| files::failed(&self.path, error))?;
+        if self.needs_follower {
+            let stream = self.stream.clone();
+            let follower = thread::Builder::new().name("topo-kmsg".into());
+            self.needs_follower = follower.spawn(move || stream.follow()).is_err();
+        }
+        Ok(())
+    }
+}
+
+impl Stream {
+    fn position(&self) -> MutexGuard<'_, Position> {
+        self.position.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Ends if the log cannot be waited on. The samples then read it, and report any error.
+    fn follow(&self) {
+        loop {
+            let mut readable = [PollFd::new(self.file.as_fd(), PollFlags::POLLIN)];
+            // If a signal ends the wait, the read below finds nothing.
+            let _ = poll(&mut readable, PollTimeout::NONE);
+            let stop = self.read(&mut self.position(), MAX_READS_AT_A_TIME);
+            match stop {
+                Ok(Stop::NoMoreYet) => thread::sleep(FOLLOWER_PAUSE),
+                // The pause lets a sample have its turn.
+                Ok(Stop::Limit) => thread::sleep(FOLLOWER_PAUSE / 10),
+                Ok(Stop::EndOfFile) | Err(_) => return,
+            }
+        }
+    }
+
+    fn read(&self, position: &mut Position, max_reads: usize) -> io::Result<Stop> {
+        let mut buffer = [0; MAX_RECORD_BYTES];
+        for _ in 0..max_reads {
+            match (&self.file).read(&mut buffer) {
+                Ok(0) => return Ok(Stop::EndOfFile),
+                Ok(length) => self.count_lines(position, &buffer[..length]),
+                Err(error) => match error.kind() {
+                    ErrorKind::WouldBlock => {
+                        position.is_live = true;
+                        return Ok(Stop::NoMoreYet);
+                    }
+                    // EPIPE says that records were overwritten. The next read gives the oldest.
+                    ErrorKind::BrokenPipe | ErrorKind::Interrupted => {}
+                    _ => return Err(error),
+                },
+            }
+        }
+        Ok(Stop::Limit)
+    }
+
+    fn count_lines(&self, position: &mut Position, bytes: &[u8]) {
+        for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
+            if position.unfinished_line.len() < MAX_RECORD_BYTES {
+                position.unfinished_line.extend(piece);
+            }
+            if !piece.ends_with(b"\n") {
+                continue;
+            }
+            let record = line::parse(&String::from_utf8_lossy(&position.unfinished_line));
+            position.unfinished_line.clear();
+            if let Some(record) = record
+                && Some(record.sequence) > position.counted_until
+            {
+                let at = time_of(record.since_boot, position.is_live);
+                self.xids.record_line(record.report, record.sequence, at);
+            }
+        }
+    }
+}
+
+/// The log's clock is not corrected by NTP, and can be minutes off after months. So it is used only
+/// for the records whose arrival was not seen.
+fn time_of(logged: Duration, is_live: bool) -> Moment {
+    let now = process::now();
+    if is_live {
+        return now;
+    }
+    let age = now.since_boot.saturating_sub(logged);
+    Moment {
+        since_boot: now.since_boot - age,
+        timestamp: now.timestamp - age,
+    }
+}

@@ -1,0 +1,40 @@
+//! Reads a card's place in its NVLink fabric.
+
+use nvml_wrapper::Device;
+use nvml_wrapper_sys::bindings as sys;
+
+use super::{calls, errors::missing_if_unsupported, probe::Probe};
+use crate::model::{Fabric, FabricState, Gap, Reading};
+
+/// A flag of the health mask has two bits: 0 is not supported, 1 is yes and 2 is no.
+const FLAG_BITS: u32 = 0b11;
+const FLAG_IS_SET: u32 = 1;
+
+pub fn read(device: &Device, probe: &Probe) -> Reading<Fabric> {
+    let info = probe.call_any_version(&[
+        &|| missing_if_unsupported(calls::fabric_v3(device)),
+        &|| missing_if_unsupported(calls::fabric_v2(device)),
+        &|| calls::fabric_v1(device),
+    ])?;
+    let state = match u32::from(info.state) {
+        sys::NVML_GPU_FABRIC_STATE_NOT_STARTED => FabricState::NotStarted,
+        sys::NVML_GPU_FABRIC_STATE_IN_PROGRESS => FabricState::Starting,
+        sys::NVML_GPU_FABRIC_STATE_COMPLETED => match info.status {
+            sys::nvmlReturn_enum_NVML_SUCCESS => FabricState::Joined,
+            sys::nvmlReturn_enum_NVML_ERROR_NOT_SUPPORTED => return Err(Gap::Unsupported),
+            _ => FabricState::Failed,
+        },
+        _ => return Err(Gap::Unsupported),
+    };
+    let has_flag = |shift: u32| (info.healthMask >> shift) & FLAG_BITS == FLAG_IS_SET;
+    let summary = u32::from(info.healthSummary);
+    Ok(Fabric {
+        state,
+        cluster_uuid: info.clusterUuid,
+        clique_id: info.cliqueId,
+        is_unhealthy: has_flag(sys::NVML_GPU_FABRIC_HEALTH_MASK_SHIFT_ROUTE_UNHEALTHY)
+            || summary == sys::NVML_GPU_FABRIC_HEALTH_SUMMARY_UNHEALTHY,
+        has_reduced_bandwidth: has_flag(sys::NVML_GPU_FABRIC_HEALTH_MASK_SHIFT_DEGRADED_BW)
+            || summary == sys::NVML_GPU_FABRIC_HEALTH_SUMMARY_LIMITED_CAPACITY,
+    })
+}

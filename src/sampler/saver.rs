@@ -1,0 +1,102 @@
+//! Stores the service's history in the background, so that a slow or full disk delays no scrape.
+
+use std::{
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use tokio::{
+    sync::watch,
+    task::spawn_blocking,
+    time::{Instant, timeout},
+};
+
+use crate::{
+    model::{Gap, History},
+    store::{Document, Store},
+};
+
+/// While a fault lasts, its time changes with every sample. That alone is stored this rarely.
+const RUNNING_TIME_INTERVAL: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct Saver {
+    store: Arc<Store>,
+    requests: watch::Sender<Option<Request>>,
+    /// When the last request that has been dealt with was made.
+    finished: watch::Sender<Option<Instant>>,
+    failure: Arc<Mutex<Option<Gap>>>,
+}
+
+#[derive(Clone)]
+struct Request {
+    document: Document,
+    revision: u64,
+    made_at: Instant,
+}
+
+impl Saver {
+    pub fn start(store: Arc<Store>) -> Self {
+        let (requests, received) = watch::channel(None);
+        let saver = Self {
+            store,
+            requests,
+            finished: watch::Sender::new(None),
+            failure: Arc::default(),
+        };
+        tokio::spawn(saver.clone().write_requests(received));
+        saver
+    }
+
+    /// Returns why the last write failed, if it did.
+    pub fn failure(&self) -> Option<Gap> {
+        self.last_failure().clone()
+    }
+
+    /// Has the history stored, unless it has not changed in a way that matters yet.
+    pub fn save_if_changed(&self, history: &History) {
+        let document = self.store.document(history);
+        let is_stored = self.requests.borrow().as_ref().is_some_and(|last| {
+            let is_recent = last.made_at.elapsed() < RUNNING_TIME_INTERVAL;
+            last.revision == history.revision
+                && (last.document == document
+                    || (is_recent && last.document.differs_only_in_running_times(&document)))
+        });
+        if !is_stored || self.failure().is_some() {
+            self.save(history);
+        }
+    }
+
+    /// Has the history stored as it is now. A request that has not begun is dropped for it.
+    pub fn save(&self, history: &History) {
+        self.requests.send_replace(Some(Request {
+            document: self.store.document(history),
+            revision: history.revision,
+            made_at: Instant::now(),
+        }));
+    }
+
+    /// Waits until the last request has been dealt with, for at most `limit`.
+    pub async fn wait(&self, limit: Duration) {
+        let made_at = self.requests.borrow().as_ref().map(|last| last.made_at);
+        let mut finished = self.finished.subscribe();
+        let _ = timeout(limit, finished.wait_for(|finished| *finished >= made_at)).await;
+    }
+
+    fn last_failure(&self) -> MutexGuard<'_, Option<Gap>> {
+        self.failure.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn write_requests(self, mut requests: watch::Receiver<Option<Request>>) {
+        while requests.changed().await.is_ok() {
+            let Some(request) = requests.borrow_and_update().clone() else {
+                continue;
+            };
+            let store = self.store.clone();
+            let write = spawn_blocking(move || store.save(request.document, request.revision));
+            let outcome = write.await.unwrap_or_else(|panic| Err(panic.into()));
+            *self.last_failure() = outcome.err().map(|error| Gap::Failed(format!("{error:#}")));
+            self.finished.send_replace(Some(request.made_at));
+        }
+    }
+}

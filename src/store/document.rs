@@ -1,0 +1,352 @@
+//! Version 1 of the stored format. It has types of its own, so that no inner change reaches a file.
+//!
+//! Every later release must read this version. Fields may be added if they have a default.
+
+use std::{
+    fmt::Display,
+    str::FromStr,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use anyhow::{Context, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::model::{
+    self, GpuIndex, GpuUuid, History, KnownCard, LinkEnd, Minor, NodeId, XidDevice,
+};
+
+const VERSION: u64 = 1;
+
+const SWITCH: &str = "switch";
+const UNKNOWN: &str = "unknown";
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Document {
+    version: u64,
+    /// The boot to which the Xids and all times since boot belong.
+    boot_id: String,
+    cards: Vec<Card>,
+    cards_of_earlier_boot: Vec<Card>,
+    xids: Vec<Xid>,
+    last_kernel_record: Option<u64>,
+    forgotten_xids: Vec<Forgotten>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Card {
+    uuid: Option<String>,
+    pci_bus_id: Option<String>,
+    index: Option<u32>,
+    minor: Option<u32>,
+    model: Option<String>,
+    serial: Option<String>,
+    numa_node: Option<u32>,
+    cpulist: Option<String>,
+    was_on_bus: bool,
+    nvlinks: Vec<String>,
+    pcie_width: u64,
+    ports: Vec<Port>,
+    fabric_starting_boot_ms: Option<u64>,
+    faults: u64,
+    last_fault: Option<LastFault>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Port {
+    pci_bus_id: String,
+    port: u32,
+    nic: String,
+    bytes_per_second: Option<u64>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct LastFault {
+    faulty_unix_ms: u64,
+    unsound_unix_ms: u64,
+    is_over: bool,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Xid {
+    device: Device,
+    code: u64,
+    count: u64,
+    last_boot_ms: u64,
+    last_unix_ms: u64,
+    last_fatal_boot_ms: Option<u64>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Forgotten {
+    device: Option<Device>,
+    until_boot_ms: u64,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Device {
+    Card(String),
+    CardWithoutAddress(String),
+    Switch {
+        pci_bus_id: String,
+        severity: String,
+    },
+}
+
+impl Document {
+    pub fn new(history: &History, boot_id: &str) -> Self {
+        let ledger = &history.xids;
+        let xids = ledger.iter().map(|(device, code, tally)| Xid {
+            device: Device::new(device),
+            code,
+            count: tally.count,
+            last_boot_ms: milliseconds(tally.last.since_boot),
+            last_unix_ms: unix_milliseconds(tally.last.timestamp),
+            last_fatal_boot_ms: tally.last_fatal.map(milliseconds),
+        });
+        let forgotten = ledger.forgotten.iter().map(|(device, until)| Forgotten {
+            device: device.as_ref().map(Device::new),
+            // This is rounded up, so that it still covers the last Xid before it.
+            until_boot_ms: until.as_nanos().div_ceil(1_000_000) as u64,
+        });
+        Self {
+            version: VERSION,
+            boot_id: boot_id.into(),
+            cards: history.cards.iter().map(Card::new).collect(),
+            cards_of_earlier_boot: history.unconfirmed.iter().map(Card::new).collect(),
+            xids: xids.collect(),
+            last_kernel_record: ledger.last_record,
+            forgotten_xids: forgotten.collect(),
+        }
+    }
+
+    pub(super) fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
+        #[derive(Deserialize)]
+        struct Head {
+            version: u64,
+        }
+        let Head { version } = serde_json::from_slice(bytes).context("it is damaged")?;
+        ensure!(
+            version == VERSION,
+            "it has version {version}, and this release reads version {VERSION}"
+        );
+        serde_json::from_slice(bytes).context("it is damaged")
+    }
+
+    pub(super) fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = serde_json::to_vec_pretty(self).expect("the document holds no map");
+        bytes.push(b'\n');
+        bytes
+    }
+
+    /// Whether the two differ in nothing but the times of faults that are still going on.
+    pub fn differs_only_in_running_times(&self, other: &Self) -> bool {
+        let without_times = |document: &Self| {
+            let mut document = document.clone();
+            for card in &mut document.cards {
+                if let Some(fault) = &mut card.last_fault
+                    && !fault.is_over
+                {
+                    fault.faulty_unix_ms = 0;
+                    fault.unsound_unix_ms = 0;
+                }
+            }
+            document
+        };
+        without_times(self) == without_times(other)
+    }
+
+    /// Returns the history as it holds in the boot with this id.
+    pub(super) fn history(&self, boot_id: &str) -> anyhow::Result<History> {
+        let known_cards = |cards: &[Card]| -> anyhow::Result<Vec<KnownCard>> {
+            cards.iter().map(Card::known_card).collect()
+        };
+        let mut history = History {
+            cards: known_cards(&self.cards)?,
+            unconfirmed: known_cards(&self.cards_of_earlier_boot)?,
+            ..History::default()
+        };
+        if self.boot_id != boot_id {
+            return Ok(after_reboot(history));
+        }
+        for xid in &self.xids {
+            let last = model::Moment {
+                since_boot: Duration::from_millis(xid.last_boot_ms),
+                timestamp: unix_time(xid.last_unix_ms),
+            };
+            let last_fatal = xid.last_fatal_boot_ms.map(Duration::from_millis);
+            let tallies = history.xids.tallies.entry(xid.device.parse()?).or_default();
+            tallies.insert(xid.code, model::XidTally::new(xid.count, last, last_fatal));
+        }
+        for forgotten in &self.forgotten_xids {
+            let device = forgotten.device.as_ref().map(Device::parse).transpose()?;
+            let until = Duration::from_millis(forgotten.until_boot_ms);
+            history.xids.forgotten.insert(device, until);
+        }
+        history.xids.last_record = self.last_kernel_record;
+        Ok(history)
+    }
+}
+
+fn after_reboot(mut history: History) -> History {
+    for mut card in history.cards.drain(..) {
+        card.fabric_starting_since = None;
+        std::sync::Arc::make_mut(&mut card.identity).minor = None;
+        // In a boot whose driver never worked, a card is known only by its address.
+        let is_same = |earlier: &KnownCard| earlier.identity.is_same_card(&card.identity);
+        if card.identity.uuid.is_some() || !history.unconfirmed.iter().any(is_same) {
+            history.unconfirmed.retain(|earlier| !is_same(earlier));
+            history.unconfirmed.push(card);
+        }
+    }
+    history
+}
+
+impl Card {
+    fn new(card: &KnownCard) -> Self {
+        let (identity, best) = (&card.identity, &card.best_seen);
+        let nvlinks = best.nvlinks.iter().map(|end| match end {
+            LinkEnd::Switch => SWITCH.into(),
+            LinkEnd::Device(address) => address.to_string(),
+            LinkEnd::Unknown => UNKNOWN.into(),
+        });
+        let ports = best.ports.iter().map(|(id, port)| Port {
+            pci_bus_id: id.nic_address.to_string(),
+            port: id.number,
+            nic: port.nic_name.clone(),
+            bytes_per_second: port.bytes_per_second,
+        });
+        Self {
+            uuid: text(identity.uuid.as_ref()),
+            pci_bus_id: text(identity.address),
+            index: card.index.or(card.stored_index).map(|index| index.0),
+            minor: identity.minor.map(|minor| minor.0),
+            model: identity.model.clone(),
+            serial: identity.serial.clone(),
+            numa_node: card.locality.node.map(|node| node.0),
+            cpulist: text(card.locality.cpus.as_ref()),
+            was_on_bus: card.was_on_bus,
+            nvlinks: nvlinks.collect(),
+            pcie_width: best.pcie_width,
+            ports: ports.collect(),
+            fabric_starting_boot_ms: card.fabric_starting_since.map(milliseconds),
+            faults: card.faults.count,
+            last_fault: card.faults.last.map(|fault| LastFault {
+                faulty_unix_ms: unix_milliseconds(fault.faulty_at),
+                unsound_unix_ms: unix_milliseconds(fault.unsound_at),
+                is_over: fault.is_over,
+            }),
+        }
+    }
+
+    fn known_card(&self) -> anyhow::Result<KnownCard> {
+        ensure!(
+            self.uuid.is_some() || self.pci_bus_id.is_some(),
+            "a card has neither a UUID nor an address"
+        );
+        let identity = model::Identity {
+            uuid: self.uuid.clone().map(GpuUuid),
+            address: parse(&self.pci_bus_id)?,
+            minor: self.minor.map(Minor),
+            model: self.model.clone(),
+            serial: self.serial.clone(),
+            ..Default::default()
+        };
+        let last_fault = self.last_fault.as_ref().map(|fault| model::LastFault {
+            faulty_at: unix_time(fault.faulty_unix_ms),
+            unsound_at: unix_time(fault.unsound_unix_ms),
+            is_over: fault.is_over,
+        });
+        Ok(KnownCard {
+            identity: identity.into(),
+            index: None,
+            stored_index: self.index.map(GpuIndex),
+            locality: model::Locality {
+                node: self.numa_node.map(NodeId),
+                cpus: parse(&self.cpulist)?,
+            },
+            was_identified: false,
+            was_on_bus: self.was_on_bus,
+            best_seen: self.best_seen()?,
+            fabric_starting_since: self.fabric_starting_boot_ms.map(Duration::from_millis),
+            faults: model::Faults {
+                count: self.faults,
+                last: last_fault,
+            },
+        })
+    }
+
+    fn best_seen(&self) -> anyhow::Result<model::BestSeen> {
+        let mut best = model::BestSeen {
+            pcie_width: self.pcie_width,
+            ..Default::default()
+        };
+        for end in &self.nvlinks {
+            best.nvlinks.push(match end.as_str() {
+                SWITCH => LinkEnd::Switch,
+                UNKNOWN => LinkEnd::Unknown,
+                address => LinkEnd::Device(address.parse()?),
+            });
+        }
+        for port in &self.ports {
+            let id = model::PortId {
+                nic_address: port.pci_bus_id.parse()?,
+                number: port.port,
+            };
+            let at_its_best = model::Port {
+                nic_name: port.nic.clone(),
+                is_active: true,
+                bytes_per_second: port.bytes_per_second,
+            };
+            best.ports.insert(id, at_its_best);
+        }
+        Ok(best)
+    }
+}
+
+impl Device {
+    fn new(device: &XidDevice) -> Self {
+        match device {
+            XidDevice::Card(address) => Self::Card(address.to_string()),
+            XidDevice::CardWithoutAddress(uuid) => Self::CardWithoutAddress(uuid.to_string()),
+            XidDevice::Switch(address, severity) => Self::Switch {
+                pci_bus_id: address.to_string(),
+                severity: severity.to_string(),
+            },
+        }
+    }
+
+    fn parse(&self) -> anyhow::Result<XidDevice> {
+        Ok(match self {
+            Self::Card(address) => XidDevice::card_at(address.parse()?),
+            Self::CardWithoutAddress(uuid) => XidDevice::CardWithoutAddress(GpuUuid(uuid.clone())),
+            Self::Switch {
+                pci_bus_id,
+                severity,
+            } => match severity.parse() {
+                Ok(severity) => XidDevice::Switch(pci_bus_id.parse()?, severity),
+                Err(_) => bail!("{severity:?} is not a severity"),
+            },
+        })
+    }
+}
+
+fn text(value: Option<impl Display>) -> Option<String> {
+    value.map(|value| value.to_string())
+}
+
+fn parse<T: FromStr>(text: &Option<String>) -> Result<Option<T>, T::Err> {
+    text.as_deref().map(str::parse).transpose()
+}
+
+fn milliseconds(time: Duration) -> u64 {
+    time.as_millis() as u64
+}
+
+fn unix_milliseconds(time: SystemTime) -> u64 {
+    milliseconds(time.duration_since(UNIX_EPOCH).unwrap_or_default())
+}
+
+fn unix_time(milliseconds: u64) -> SystemTime {
+    UNIX_EPOCH + Duration::from_millis(milliseconds)
+}

@@ -1,0 +1,6 @@
+//! The history on disk. `docs/memory.md` describes the folder and the format.
+
+mod document;
+mod folder;
+
+pub use {document::Document, folder::Store};

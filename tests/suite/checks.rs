@@ -1,0 +1,136 @@
+//! `check` and `/api/v1/health`: their classes of problem, and the time to recover.
+
+use std::{fs, thread::sleep, time::Duration};
+
+use serde_json::json;
+
+use crate::support::*;
+
+const CLASSES: [&str; 4] = ["faulty", "driver", "unknown", "degraded"];
+
+/// Returns the classes on which both the subcommand and the route fail.
+fn failing_classes(machine: &Machine, flags: &str) -> String {
+    let server = machine.serve(flags);
+    let fails = |class: &&str| {
+        let check = machine.run(&format!("check --fail-on={class} {flags}"));
+        let reply = server.get(&format!("/api/v1/health?fail_on={class}"));
+        let problems = reply.json()["problems"].as_array().unwrap().clone();
+        let messages = problems
+            .iter()
+            .map(|problem| problem["message"].as_str().unwrap());
+        assert!(messages.eq(check.stdout.lines()), "{check:?} {problems:?}");
+        assert!(problems.iter().all(|problem| problem["class"] == *class));
+        let wanted = if problems.is_empty() {
+            (Some(0), 200)
+        } else {
+            (Some(1), 503)
+        };
+        assert_eq!((check.code, reply.status), wanted, "{check:?}");
+        !problems.is_empty()
+    };
+    let failing: Vec<&str> = CLASSES.into_iter().filter(fails).collect();
+    let fails_by_default = failing.iter().any(|class| *class != "degraded");
+    assert_eq!(
+        machine.run(&format!("check {flags}")).code,
+        Some(fails_by_default.into())
+    );
+    assert_eq!(server.get("/api/v1/health").json()["ok"], !fails_by_default);
+    failing.join(" ")
+}
+
+#[test]
+fn each_problem_has_its_class() {
+    for (gpu, driver, flags, classes) in [
+        ("compute=5,1", "", "", ""),
+        ("fault.compute=error:3", "", "", ""),
+        ("recovery=1", "", "", "faulty"),
+        ("", "", "--gpu.expected=3", "faulty"),
+        ("", "fault.init=error:18", "--gpu.expected=2", "driver"),
+        ("", "fault.init=error:20", "", "driver"),
+        ("fault.memory=error:999", "", "", "unknown"),
+        ("", "", "--owners=kubernetes", "unknown"),
+        ("throttle=0x40", "", "", "degraded"),
+        ("fault.ecc=error:999", "", "", "degraded"),
+        ("recovery=1 ecc=0,1", "", "", "faulty degraded"),
+    ] {
+        let machine = Machine::new(2);
+        machine.gpu(1, gpu);
+        machine.driver(driver);
+        assert_eq!(
+            failing_classes(&machine, flags),
+            classes,
+            "{gpu} {driver} {flags}"
+        );
+    }
+}
+
+#[test]
+fn no_user_can_fail_the_check_through_the_claims_folder() {
+    let machine = Machine::new(1);
+    fs::create_dir(machine.path("claims")).unwrap();
+    let first = machine.path("claims/0");
+    fs::write(&first, "").unwrap();
+    for number in 1..66_000 {
+        // Links are quicker to make than files, but a file can have only so many.
+        let path = machine.path(&format!("claims/{number}"));
+        fs::hard_link(&first, &path)
+            .or_else(|_| fs::write(&path, ""))
+            .unwrap();
+    }
+    assert_eq!(machine.metrics("").verdict(0), "unknown allocation_unknown");
+    assert_eq!(failing_classes(&machine, ""), "");
+}
+
+#[test]
+fn the_health_document_names_the_card_and_its_remedy() {
+    let machine = Machine::new(2);
+    machine.gpu(1, "recovery=2");
+    let server = machine.serve("");
+    let message = "GPU 1 (0000:14:00.0) is faulty (reset_required). The driver asks for a reboot \
+        of the node. Next step (reboot): Drain and reboot the node.";
+    let gpu = json!({"index": 1, "uuid": uuid(1), "pci_bus_id": address(1), "numa_node": 1});
+    let problem = json!({"class": "faulty", "message": message, "gpu": gpu, "remedy": "reboot"});
+    assert_eq!(
+        server.get("/api/v1/health?fail-on=%20Faulty,DRIVER").json(),
+        json!({"ok": false, "problems": [problem]})
+    );
+    for query in ["fail_on=broken", "fail_on=", "recover_after=5"] {
+        assert_eq!(server.get(&format!("/api/v1/health?{query}")).status, 400);
+    }
+    let refused = machine.run("check --fail-on=faulty,broken");
+    refused.assert_refused(2, "\"broken\" is not faulty, driver, degraded or unknown");
+}
+
+#[test]
+fn a_card_counts_as_faulty_until_it_has_been_sound_for_long_enough() {
+    let machine = Machine::new(1).remembering();
+    let server = machine.serve("--nvml.session=per-scrape");
+    let fails = |after: &str| {
+        let reply = server.get(&format!(
+            "/api/v1/health?fail_on=faulty&recover_after={after}"
+        ));
+        let check = machine.run(&format!("check --fail-on=faulty --recover-after={after}"));
+        (reply.status == 503, check.code == Some(1))
+    };
+    assert_eq!(fails("1h"), (false, false));
+    machine.gpu(0, "recovery=1");
+    server.until(["faulty reset_required"]);
+
+    // A dead driver is not a faulty card, and it is no proof of a sound one either.
+    machine.gpu(0, "recovery=0");
+    machine.driver("fault.init=error:9");
+    server.until(["unknown no_driver"]);
+    sleep(Duration::from_secs(5));
+    assert_eq!((fails("4s"), fails("1h")), ((false, false), (true, true)));
+    machine.driver("fault.init=");
+    let scrape = server.until(["available"]);
+    assert_eq!(scrape.of(0, "gpu_faults_total"), Some(1.0));
+    assert_eq!((fails("4s"), fails("0s")), ((true, true), (false, false)));
+    eventually("the recovery", || fails("4s") == (false, false));
+    assert!(
+        machine
+            .run("check --recover-after=1h")
+            .stdout
+            .contains("was faulty until")
+    );
+}
