@@ -66,6 +66,16 @@ impl Card {
         self.evidence().is_some_and(|evidence| evidence.is_split())
     }
 
+    /// Returns the index that a card had before it was lost, if this process has given it none.
+    pub fn index_before_loss(&self) -> Option<GpuIndex> {
+        let is_lost = matches!(self.presence, Presence::Lost) && self.index_in_masks.is_none();
+        if is_lost {
+            self.known.stored_index
+        } else {
+            None
+        }
+    }
+
     pub fn has_other_driver(&self) -> bool {
         matches!(self.presence, Presence::Vfio | Presence::OtherDriver)
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{card::Card, links, roster::Roster};
 use crate::model::{
     Detail, DeviceKind, Expected, Gap, KnownCard, LinkEnd, NvmlStatus, PciAddress, Port, PortId,
-    Reading, Sample,
+    Reading, Sample, failure,
 };
 
 /// What the machine's cards and its bus tell about its NVSwitches.
@@ -54,6 +54,11 @@ pub fn learn(sample: &Sample, roster: &mut Roster) -> Switches {
     for card in &mut roster.cards {
         learn_best(sample, card);
         time_fabric_start(sample, card);
+        if let Some(evidence) = card.evidence()
+            && failure(&evidence.mig).is_none()
+        {
+            card.known.was_split = evidence.is_split();
+        }
     }
     let listed = roster.cards.iter().map(|card| &card.known);
     let switches = Switches::new(sample, listed.chain(&roster.withheld));
@@ -63,6 +68,9 @@ pub fn learn(sample: &Sample, roster: &mut Roster) -> Switches {
         if card.is_split() || card.has_other_driver() {
             set_aside.extend(card.identity.address.map(LinkEnd::Device));
         }
+    }
+    for card in roster.withheld.iter().filter(|card| card.was_split) {
+        set_aside.extend(card.identity.address.map(LinkEnd::Device));
     }
     for card in &mut roster.cards {
         card.expected = Expected {
@@ -141,11 +149,13 @@ pub fn ports_at(sample: &Sample, nic: PciAddress) -> Reading<&BTreeMap<u32, Port
 fn missed_ports(sample: &Sample, card: &Card) -> BTreeMap<PortId, Port> {
     let mut missed = card.known.best_seen.ports.clone();
     missed.retain(|id, best| {
-        let bus = sample.bus.as_ref();
-        let has_left_the_bus = bus.is_ok_and(|bus| !bus.devices.contains_key(&id.nic_address));
+        let is_gone = sample.bus.as_ref().is_ok_and(|bus| {
+            let nic = bus.devices.get(&id.nic_address);
+            nic.is_none_or(|nic| nic.has_no_rdma_device)
+        });
         let ports = ports_at(sample, id.nic_address).ok();
         let Some(port) = ports.and_then(|ports| ports.get(&id.number)) else {
-            return has_left_the_bus;
+            return is_gone;
         };
         let is_slower =
             port.bytes_per_second.is_some() && port.bytes_per_second < best.bytes_per_second;

@@ -13,7 +13,7 @@ use crate::model::{
 };
 
 /// A fabric that has been starting for this long is not going to finish.
-const LONGEST_FABRIC_START: Duration = Duration::from_secs(600);
+pub const LONGEST_FABRIC_START: Duration = Duration::from_secs(600);
 
 /// An idle card drops its link to one of the generations up to this one, and some drop lanes too.
 const POWER_SAVING_GENERATION: u64 = 2;

@@ -40,6 +40,7 @@ fn all_cards(cards: &[Card]) -> BTreeSet<Target> {
 fn named_by_flag(entries: &[DeviceName], cards: &[Card]) -> BTreeSet<Target> {
     let mut targets = BTreeSet::new();
     for entry in entries {
+        targets.extend(names::earlier_matches(entry, cards));
         match names::resolve(entry, cards) {
             Some(target) => targets.extend([target]),
             None => targets.extend(names::possible_matches(entry, cards)),
@@ -58,7 +59,8 @@ fn allowed_by_variables(visibility: &Visibility, cards: &[Card]) -> BTreeSet<Tar
     };
     if let Some(allowed) = &visibility.task_spooler {
         targets.retain(|target| {
-            let index = cards[target.card].index_in_masks;
+            let card = &cards[target.card];
+            let index = card.index_in_masks.or(card.index_before_loss());
             index.is_some_and(|index| allowed.contains(&index))
         });
     }
@@ -79,6 +81,7 @@ impl CudaList {
     fn new(entries: &[DeviceName], cards: &[Card]) -> Self {
         let mut list = Self::default();
         for (position, entry) in (0..).map(RuntimeIndex).zip(entries) {
+            list.possible.extend(names::earlier_matches(entry, cards));
             if let Some(target) = names::resolve(entry, cards) {
                 if list.named.insert(target, position).is_some() {
                     return Self::default();

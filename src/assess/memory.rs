@@ -1,8 +1,9 @@
-//! Which remembered cards count on this machine, and what is remembered of their faults.
+//! Which remembered cards count on this machine.
+
+use std::sync::Arc;
 
 use crate::model::{
-    BestSeen, DeviceFile, Faults, History, Identity, KnownCard, LastFault, Sample, State, Verdict,
-    XidDevice, XidLedger,
+    BestSeen, DeviceFile, History, Identity, KnownCard, Sample, XidDevice, XidLedger,
 };
 
 /// What is known before the cards of a sample are judged.
@@ -79,14 +80,21 @@ impl Memory {
         }
         // A change of hardware can renumber the bus, which is no loss.
         let has_fewer_cards = bus.gpus.len() < self.unconfirmed.len();
+        let earlier_cards = self.unconfirmed.iter();
+        let found: Vec<&Identity> = earlier_cards.filter_map(find).copied().collect();
         for mut card in std::mem::take(&mut self.unconfirmed) {
             let address = card.identity.address;
+            let is_missing = has_fewer_cards && card.identity.uuid.is_some();
             let is_on_bus = address.is_some_and(|address| bus.gpus.contains_key(&address));
             match find(&card) {
                 Some(now) if now.address == address => {}
                 Some(now) => {
                     card.identity = Identity::clone(now).into();
                     card.best_seen = BestSeen::default();
+                }
+                // A card that we know has moved up into its place, which is no replacement.
+                None if is_missing && is_replaced(&card.identity, &found) => {
+                    Arc::make_mut(&mut card.identity).address = None;
                 }
                 None if is_replaced(&card.identity, named) => continue,
                 None if !is_on_bus && !has_fewer_cards => continue,
@@ -126,6 +134,7 @@ fn with_memory_of(remembered: KnownCard, ours: KnownCard) -> KnownCard {
         },
         best_seen: remembered.best_seen,
         fabric_starting_since: remembered.fabric_starting_since,
+        was_split: remembered.was_split,
         faults: remembered.faults,
         ..ours
     }
@@ -135,31 +144,6 @@ fn with_memory_of(remembered: KnownCard, ours: KnownCard) -> KnownCard {
 fn is_replaced(card: &Identity, named: &[&Identity]) -> bool {
     let mut named = named.iter();
     card.address.is_some() && named.any(|now| now.address == card.address && now.uuid != card.uuid)
-}
-
-/// A fault ends only when the card is read and found sound. So a card that cannot be read in
-/// between, as while its driver is reloaded, has had one fault and not two.
-pub fn record_verdict(faults: &mut Faults, verdict: &Verdict, sample: &Sample) {
-    let now = sample.timestamp;
-    if verdict.state() == State::Faulty {
-        if faults.last.is_none_or(|fault| fault.is_over) {
-            faults.count = faults.count.saturating_add(1);
-        }
-        faults.last = Some(LastFault {
-            faulty_at: now,
-            unsound_at: now,
-            is_over: false,
-        });
-    } else if let Some(fault) = &mut faults.last {
-        // The clock may have been set back.
-        fault.faulty_at = fault.faulty_at.min(now);
-        fault.unsound_at = fault.unsound_at.min(now);
-        if !verdict.may_hide_a_fault() {
-            fault.is_over = true;
-        } else if !fault.is_over {
-            fault.unsound_at = now;
-        }
-    }
 }
 
 /// Whether a card has come, gone or changed its driver between a history and a sample.

@@ -3,6 +3,7 @@
 mod candidates;
 mod card;
 mod connections;
+mod faults;
 mod health;
 mod links;
 mod locality;

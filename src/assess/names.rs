@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::card::Card;
-use crate::model::{CardName, DeviceName, SliceReadings};
+use crate::model::{CardName, DeviceName, GpuIndex, SliceReadings};
 
 /// A whole card or one of its slices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -79,6 +79,19 @@ fn names_slice(name: &DeviceName, card: &Card, slice: &SliceReadings) -> bool {
                 && (compute_instance.is_none() || slice.compute_instance == *compute_instance)
         }
     }
+}
+
+/// Returns the lost cards that an index has named, before the driver gave it to the next card.
+pub fn earlier_matches(name: &DeviceName, cards: &[Card]) -> Vec<Target> {
+    let index = match name {
+        DeviceName::Card(CardName::Index(index)) => *index,
+        DeviceName::Card(CardName::CudaIndex(index)) => GpuIndex(index.0),
+        _ => return Vec::new(),
+    };
+    let positions = cards
+        .iter()
+        .positions(|card| card.index_before_loss() == Some(index));
+    positions.map(Target::whole_card).collect()
 }
 
 /// Returns the cards that a name may mean although it fits nothing, because they could not give

@@ -87,7 +87,7 @@ fn time_since_fault(snapshot: &Snapshot, gpu: &Gpu) -> Option<Duration> {
         let end = if fault.is_over {
             fault.unsound_at
         } else {
-            fault.faulty_at
+            fault.faulty_at.min(fault.unsound_at)
         };
         times.push(sample.timestamp.duration_since(end).unwrap_or_default());
     }

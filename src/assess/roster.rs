@@ -217,15 +217,17 @@ fn presence(sample: &Sample, card: &Candidate, listing: Listing) -> Option<Prese
     if has_left_the_bus || card.device_file == Some(DeviceFile::Dead) {
         return Some(Presence::Lost);
     }
+    // A remembered card whose device file opens is not being withheld from this process.
+    let is_ours = card.known.was_identified
+        || (card.known.identity.uuid.is_some() && card.device_file == Some(DeviceFile::Opens));
     match answer {
         Some(answer) if answer.is_lost() => Some(Presence::Lost),
         Some(Answer::Refused(gap)) if gap.is_alarm() => Some(Presence::Alarm(gap.clone())),
         Some(Answer::Hung) => Some(Presence::Hung),
         Some(answer) if !answer.is_withheld() => Some(Presence::Unreadable),
         _ if sample.driver.status != NvmlStatus::Ok => Some(Presence::NotAsked),
-        None if card.known.was_identified && listing.unmatched_may_work => {
-            Some(Presence::Unreadable)
-        }
+        None if is_ours && listing.unmatched_may_work => Some(Presence::Unreadable),
+        None if is_ours => Some(Presence::Lost),
         _ if card.known.was_identified => Some(Presence::Lost),
         None if card.device_file == Some(DeviceFile::Late) => Some(Presence::Unreadable),
         _ => None,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     card::Card,
-    connections,
+    connections, faults,
     health::HealthRules,
     links, locality,
     masks::{self, Visible},
@@ -39,7 +39,7 @@ pub fn assess(sample: Arc<Sample>, history: &History, policy: Policy) -> (Snapsh
     let mut verdicts = Vec::new();
     for (position, card) in roster.cards.iter_mut().enumerate() {
         let verdict = rules.card_verdict(position, card);
-        memory::record_verdict(&mut card.known.faults, &verdict, &sample);
+        faults::record_verdict(&mut card.known, &verdict, &sample);
         verdicts.push(verdict);
     }
 

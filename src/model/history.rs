@@ -41,7 +41,20 @@ pub struct KnownCard {
     pub best_seen: BestSeen,
     /// The time since boot at which its fabric was first seen starting.
     pub fabric_starting_since: Option<Duration>,
+    pub fabric_wait: FabricWait,
+    /// It was in MIG mode when it was last read, which turns its NVLinks off.
+    pub was_split: bool,
     pub faults: Faults,
+}
+
+/// How long a card may take to get its fabric, once this process has found the driver loaded.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum FabricWait {
+    #[default]
+    NotBegun,
+    /// This is a time since boot.
+    Until(Duration),
+    Over,
 }
 
 /// The best connections that a card has been seen with.
@@ -66,6 +79,7 @@ pub struct LastFault {
     /// When the card was last seen faulty.
     pub faulty_at: SystemTime,
     /// When it was last seen faulty, or could not be read before its fault was known to be over.
+    /// The usual wait for the fabric after a boot does not count.
     pub unsound_at: SystemTime,
     pub is_over: bool,
 }

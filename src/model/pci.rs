@@ -93,6 +93,8 @@ pub struct PciDevice {
     pub local_cpus: Option<CpuSet>,
     /// A NIC's RDMA devices, such as `mlx5_0`.
     pub rdma_names: Vec<String>,
+    /// The NIC has no RDMA device, not even one that was given to a container or a virtual machine.
+    pub has_no_rdma_device: bool,
     /// A NIC's network interfaces, such as `eth0`.
     pub net_names: Vec<String>,
 }

@@ -136,7 +136,11 @@ impl Sampler {
                 draft.finished().await;
                 drop(draft);
                 sampler.shared.xids.next_fatal_error().await;
-                // A sample that is being reused would be from before the Xid.
+                // A sample that is ending or being reused would be from before the Xid.
+                let running = sampler.latest().clone();
+                if let Some(running) = running {
+                    running.finished().await;
+                }
                 sampler.latest().take_if(|draft| draft.snapshot().is_some());
                 draft = sampler.join_or_begin_sample(limit);
                 sleep(PAUSE_AFTER_XID).await;

@@ -108,7 +108,15 @@ impl Shared {
             let is_service = self.settings.purpose == Purpose::Service;
             journal::log_changes(previous.as_deref(), &snapshot, is_service);
             if let Some(saver) = &self.saver {
-                saver.save_if_changed(&self.history());
+                // A file that could not be used may have been moved away since.
+                if previous
+                    .as_ref()
+                    .is_some_and(|it| it.sample.stored.is_none())
+                {
+                    saver.save(&self.history());
+                } else {
+                    saver.save_if_changed(&self.history());
+                }
                 if previous.is_none_or(|previous| health_differs(&previous, &snapshot)) {
                     let time_left = draft.limit().saturating_sub(draft.started().elapsed());
                     saver.wait(SAVE_PATIENCE.min(time_left)).await;

@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
@@ -43,6 +44,7 @@ struct Card {
     numa_node: Option<u32>,
     cpulist: Option<String>,
     was_on_bus: bool,
+    was_split: bool,
     nvlinks: Vec<String>,
     pcie_width: u64,
     ports: Vec<Port>,
@@ -159,6 +161,10 @@ impl Document {
     /// Returns the history as it holds in the boot with this id.
     pub(super) fn history(&self, boot_id: &str) -> anyhow::Result<History> {
         let known_cards = |cards: &[Card]| -> anyhow::Result<Vec<KnownCard>> {
+            let mut names = cards
+                .iter()
+                .map(|it| it.uuid.as_ref().or(it.pci_bus_id.as_ref()));
+            ensure!(names.all_unique(), "it lists a card twice");
             cards.iter().map(Card::known_card).collect()
         };
         let mut history = History {
@@ -189,6 +195,14 @@ impl Document {
 }
 
 fn after_reboot(mut history: History) -> History {
+    // If NVML named cards in the last boot, and none was of the boot before, the disk had moved.
+    if history
+        .cards
+        .iter()
+        .any(|card| card.identity.uuid.is_some())
+    {
+        history.unconfirmed.clear();
+    }
     for mut card in history.cards.drain(..) {
         card.fabric_starting_since = None;
         std::sync::Arc::make_mut(&mut card.identity).minor = None;
@@ -226,6 +240,7 @@ impl Card {
             numa_node: card.locality.node.map(|node| node.0),
             cpulist: text(card.locality.cpus.as_ref()),
             was_on_bus: card.was_on_bus,
+            was_split: card.was_split,
             nvlinks: nvlinks.collect(),
             pcie_width: best.pcie_width,
             ports: ports.collect(),
@@ -267,6 +282,8 @@ impl Card {
             },
             was_identified: false,
             was_on_bus: self.was_on_bus,
+            was_split: self.was_split,
+            fabric_wait: Default::default(),
             best_seen: self.best_seen()?,
             fabric_starting_since: self.fabric_starting_boot_ms.map(Duration::from_millis),
             faults: model::Faults {

@@ -42,6 +42,25 @@ struct Seen {
     revision: u64,
 }
 
+impl Seen {
+    fn usable(
+        stamp: Option<Stamp>,
+        document: Option<Document>,
+        history: History,
+        revision: u64,
+    ) -> Self {
+        Self {
+            stamp,
+            document,
+            history: Ok(Arc::new(History {
+                revision,
+                ..history
+            })),
+            revision,
+        }
+    }
+}
+
 /// The inode, the size, and the time of the last change of the contents.
 type Stamp = (u64, u64, i64, i64);
 
@@ -71,8 +90,7 @@ impl Store {
         let seen = match &mut *last_seen {
             Some(seen) if seen.stamp == stamp => seen,
             outdated => {
-                let revision = outdated.as_ref().map_or(0, |seen| seen.revision) + 1;
-                let seen = self.read(revision);
+                let seen = self.read(outdated.as_ref());
                 outdated.insert(seen.with_context(|| path.display().to_string())?)
             }
         };
@@ -130,36 +148,35 @@ impl Store {
     }
 
     /// An error of the system is tried again at the next load, and bad contents are not.
-    fn read(&self, revision: u64) -> io::Result<Seen> {
-        let mut seen = Seen {
-            stamp: None,
-            document: None,
-            history: Ok(Arc::new(History {
-                revision,
-                ..History::default()
-            })),
-            revision,
-        };
+    ///
+    /// Neither damage nor moving a damaged file away is a new revision. The service would take
+    /// that for a `forget`, and drop the faults that only it still knows.
+    fn read(&self, before: Option<&Seen>) -> io::Result<Seen> {
+        let old_revision = before.map_or(0, |seen| seen.revision);
+        let was_damaged = before.is_some_and(|seen| seen.history.is_err());
         let mut options = File::options();
         options.read(true).custom_flags(libc::O_NONBLOCK);
         let file = match options.open(self.folder.join(FILE)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(seen),
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                let revision = old_revision + u64::from(!was_damaged);
+                return Ok(Seen::usable(None, None, History::default(), revision));
+            }
             file => file?,
         };
-        seen.stamp = Some(stamp_of(&file.metadata()?));
+        let stamp = Some(stamp_of(&file.metadata()?));
         let mut bytes = Vec::new();
         file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-        match self.decode(&bytes) {
+        Ok(match self.decode(&bytes) {
             Ok((document, history)) => {
-                seen.document = Some(document);
-                seen.history = Ok(Arc::new(History {
-                    revision,
-                    ..history
-                }));
+                Seen::usable(stamp, Some(document), history, old_revision + 1)
             }
-            Err(error) => seen.history = Err(format!("{error:#}")),
-        }
-        Ok(seen)
+            Err(error) => Seen {
+                stamp,
+                document: None,
+                history: Err(format!("{error:#}")),
+                revision: old_revision,
+            },
+        })
     }
 
     fn decode(&self, bytes: &[u8]) -> anyhow::Result<(Document, History)> {

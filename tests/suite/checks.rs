@@ -134,3 +134,29 @@ fn a_card_counts_as_faulty_until_it_has_been_sound_for_long_enough() {
             .contains("was faulty until")
     );
 }
+
+#[test]
+fn the_wait_for_the_fabric_after_a_start_of_the_driver_needs_no_recovery() {
+    let machine = Machine::new(1).remembering();
+    machine.gpu(0, "fabric=1,0");
+    let server = machine.serve("--nvml.session=per-scrape --sample.timeout=500ms");
+    let status_once_joined = || {
+        server.until(["faulty fabric"]);
+        machine.gpu(0, "fabric=2,0");
+        server.until(["unknown fabric_starting"]);
+        machine.gpu(0, "fabric=3,0");
+        server.until(["available"]);
+        server.get("/api/v1/health?recover_after=1h").status
+    };
+    assert_eq!(status_once_joined(), 200);
+
+    machine.driver("fault.init=error:9");
+    server.until(["unknown no_driver"]);
+    machine.gpu(0, "fabric=1,0");
+    machine.driver("fault.init=");
+    assert_eq!(status_once_joined(), 200);
+    machine.run("check --recover-after=1h").success();
+
+    machine.gpu(0, "fabric=1,0");
+    assert_eq!(status_once_joined(), 503);
+}

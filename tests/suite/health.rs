@@ -193,6 +193,17 @@ fn links_are_judged_by_the_other_cards_on_the_switches() {
 }
 
 #[test]
+fn a_card_that_counts_links_and_gives_the_state_of_none_is_faulty_until_they_come() {
+    let machine = Machine::new(2);
+    machine.switch_links(0, 18);
+    machine.gpu(1, "nvlink_count=18");
+    let server = machine.serve("--nvml.session=hold");
+    server.until([OK, "faulty fabric"]);
+    machine.switch_links(1, 18);
+    assert_eq!(server.until([OK; 2]).healths(), [HEALTHY; 2]);
+}
+
+#[test]
 fn cards_without_a_link_are_faulty_only_where_the_bus_has_switches() {
     let machine = Machine::new(2);
     (0..2).for_each(|gpu| machine.switch_links(gpu, 0));
@@ -244,6 +255,15 @@ fn a_port_degrades_its_nearest_cards_only_once_it_has_been_active() {
         machine.port(0, gigabits);
         assert_eq!(server.until([OK; 4]).healths(), healths, "{gigabits}");
     }
+    // A device that is moved into a pod leaves an empty folder, and one that fails leaves none.
+    machine.remove("sys/class/infiniband/mlx5_0");
+    machine.remove(&format!("sys/bus/pci/devices/{nic}/infiniband/mlx5_0"));
+    assert_eq!(server.until([OK; 4]).healths(), [HEALTHY; 4]);
+    machine.remove(&format!("sys/bus/pci/devices/{nic}/infiniband"));
+    assert_eq!(server.until([OK; 4]).healths(), degraded);
+    machine.device_file(&nic, "infiniband/mlx5_0/node_type", "");
+    machine.port(0, 400);
+    assert_eq!(server.until([OK; 4]).healths(), [HEALTHY; 4]);
     machine.remove(&format!("sys/bus/pci/devices/{nic}"));
     assert_eq!(server.until([OK; 4]).healths(), degraded);
 }

@@ -225,7 +225,8 @@ fn a_forgotten_xid_does_not_come_back_from_the_kernel_log_and_a_new_one_counts()
     let server = machine.serve("");
     server.until([OK, XID]);
     machine.run(&format!("forget {}", address(1))).success();
-    assert_eq!(server.scrape().verdicts(), [OK; 2]);
+    // The sample that the Xids have prompted may have begun before that.
+    server.until([OK; 2]);
     machine.log(&xid_line(0, "48, x"));
     assert_eq!(server.scrape().verdicts(), [XID, OK]);
 }
@@ -264,4 +265,83 @@ fn a_fabric_that_has_been_starting_for_ten_minutes_is_faulty_and_keeps_the_drive
     server.until([OK]);
     machine.gpu(0, "fabric=2,0");
     server.until(["unknown fabric_starting"]);
+}
+
+#[test]
+fn a_remembered_card_that_nvml_drops_is_lost_if_its_device_file_opens() {
+    let machine = seen_once(2, |_| {});
+    machine.list([0]);
+    let information = format!("proc/driver/nvidia/gpus/{}/information", address(1));
+    machine.write(&information, "Device Minor: 1\n");
+    assert_eq!(machine.metrics("").verdicts(), [OK, ""]);
+    machine.write("dev/nvidia1", "");
+    assert_eq!(machine.run("check").code, Some(1));
+    machine.serve("").until([OK, LOST]);
+}
+
+#[test]
+fn a_card_is_lost_although_its_neighbour_has_its_address_after_the_reboot() {
+    let machine = seen_once(3, |_| {});
+    machine.unplug(2, [0, 2]);
+    machine.gpu(2, &format!("bus={}", address(1)));
+    for _ in 0..2 {
+        machine.reboot();
+        let scrape = machine.serve("").until([OK, OK, ""]);
+        assert_eq!(scrape.labels("gpu_state state=faulty", "uuid"), [uuid(1)]);
+    }
+    machine.run(&format!("forget {}", uuid(1))).success();
+    machine.run("check").success();
+}
+
+#[test]
+fn a_mask_of_indices_does_not_hide_the_loss_of_its_card() {
+    let machine = seen_once(3, |_| {});
+    machine.unplug(1, [0, 2]);
+    for variable in [
+        "TOPO_GPU_VISIBLE",
+        "CUDA_VISIBLE_DEVICES",
+        "TS_VISIBLE_DEVICES",
+    ] {
+        let check = |mask| Output::of(machine.command("check").env(variable, mask)).code;
+        assert_eq!((check("0,1"), check("0")), (Some(1), Some(0)), "{variable}");
+    }
+}
+
+#[test]
+fn a_moved_disk_accuses_nobody_at_its_second_boot_either() {
+    let smaller = Machine::new(2).remembering();
+    fs::write(
+        smaller.path("state/state.json"),
+        stored(&seen_once(4, |_| {})),
+    )
+    .unwrap();
+    smaller.gpu(0, &format!("uuid={}", uuid(0x50)));
+    smaller.bind(1, "vfio-pci");
+    smaller.list([0]);
+    for _ in 0..2 {
+        smaller.reboot();
+        let server = smaller.serve("");
+        assert_eq!(server.until([OK, "disabled passthrough"]).gpus(), [0, 1]);
+        eventually("the new card", || stored(&smaller).contains(&uuid(0x50)));
+    }
+}
+
+#[test]
+fn a_job_misses_no_bridge_to_a_card_that_the_service_saw_split() {
+    let machine = seen_once(2, |machine| {
+        (0..2).for_each(|gpu| machine.gpu(gpu, &format!("nvlinks={}", address(1 - gpu))));
+    });
+    (0..2).for_each(|gpu| machine.gpu(gpu, "nvlinks=down"));
+    let health_in_job = || {
+        machine.list([0]);
+        machine.metrics("").health(0)
+    };
+    assert_eq!(health_in_job(), "nvlink -> reset");
+    machine.list(0..2);
+    machine.split(1, &[0]);
+    let _server = machine.serve("");
+    eventually("the split", || {
+        stored(&machine).contains(r#""was_split": true"#)
+    });
+    assert_eq!(health_in_job(), HEALTHY);
 }

@@ -212,7 +212,7 @@ fn taking_evidence_away_never_makes_a_gpu_healthy() {
         let port = PortId { nic_address: address(9).parse().unwrap(), number: 1 };
         let nic = PciDevice {
             address: port.nic_address, kind: DeviceKind::Nic, vendor: 0, host_bridge: None, bridges: vec![],
-            node: None, local_cpus: None, rdma_names: vec![], net_names: vec![],
+            node: None, local_cpus: None, rdma_names: vec![], has_no_rdma_device: false, net_names: vec![],
         };
         sample.bus = Ok(Bus { devices: Arc::new([(nic.address, nic)].into()), ..Bus::default() });
         sample.ports = Ok([(port.nic_address, Ok([(1, rdma_port(is_active))].into()))].into());

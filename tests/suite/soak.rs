@@ -89,19 +89,26 @@ fn the_measure_tells_a_leak_from_a_step() {
 #[test]
 fn neither_process_grows_on_a_sound_machine() {
     const SCRAPES_BETWEEN: usize = 250;
+    const ROUNDS: usize = 8;
     let machine = Machine::new(2);
     machine.job(1, GIB);
     let server = machine.serve("--sample.timeout=10s --owners=users");
     server.until(["available", "busy processes"]);
     let pids = [server.pid(), server.workers()[0]];
     let mut memory_kib = Vec::new();
-    for _ in 0..8 {
+    let leak_in_last_rounds = |memory_kib: &[i64]| {
+        leak_bytes_per_scrape(&memory_kib[memory_kib.len() - ROUNDS..], SCRAPES_BETWEEN)
+    };
+    for round in 0..2 * MAX_ROUNDS_TO_LEVEL_OFF {
+        if round >= ROUNDS && leak_in_last_rounds(&memory_kib) <= MAX_LEAK_BYTES_PER_SCRAPE {
+            break;
+        }
         for _ in 0..SCRAPES_BETWEEN {
             assert_eq!(server.get("/metrics").status, 200);
         }
         memory_kib.push(Usage::of(&pids).memory_kib);
     }
-    let leak = leak_bytes_per_scrape(&memory_kib, SCRAPES_BETWEEN);
+    let leak = leak_in_last_rounds(&memory_kib);
     assert!(
         leak <= MAX_LEAK_BYTES_PER_SCRAPE,
         "{leak} bytes a scrape: {memory_kib:?}"

@@ -138,6 +138,7 @@ fn a_damaged_or_later_file_is_left_whole_and_reported() {
             &VERSION_1.replace("0000:13:00.0", "13"),
             "is not a PCI address",
         ),
+        (&VERSION_1.replace(&uuid(1), &uuid(0)), "a card twice"),
         (r#"{"version": 2, "cards": 7}"#, "it has version 2"),
     ] {
         fs::write(file(&machine), contents).unwrap();
@@ -157,6 +158,20 @@ fn a_damaged_or_later_file_is_left_whole_and_reported() {
             server.scrape().sources_down().is_empty() && file(&machine).exists()
         });
     }
+}
+
+#[test]
+fn moving_a_damaged_file_away_forgets_nothing_that_the_service_knows() {
+    let machine = Machine::new(2).remembering();
+    let server = machine.serve("");
+    server.until([OK; 2]);
+    eventually("the file", || file(&machine).exists());
+    fs::write(file(&machine), "{").unwrap();
+    machine.unplug(1, [0]);
+    assert_eq!(server.until([OK, LOST]).sources_down(), ["state"]);
+    fs::remove_file(file(&machine)).unwrap();
+    assert_eq!(server.scrape().verdicts(), [OK, LOST]);
+    eventually("a failing check", || machine.run("check").code == Some(1));
 }
 
 #[test]

@@ -56,7 +56,7 @@ impl PciReader {
         if self.loaded_for.as_ref() != Some(&names) {
             self.load_devices(&names, &mut first_error);
             self.loaded_for = first_error.0.is_none().then_some(names);
-        } else if self.nic_names_read_at.elapsed() > NIC_NAMES_LIFETIME {
+        } else if self.nic_names_read_at.elapsed() > NIC_NAMES_LIFETIME || self.rdma_has_changed() {
             self.refresh_nic_names();
         }
         let mut gpus = BTreeMap::new();
@@ -85,11 +85,21 @@ impl PciReader {
         self.refresh_nic_names();
     }
 
+    /// A NIC whose firmware fails loses its RDMA device, and stays on the bus.
+    fn rdma_has_changed(&self) -> bool {
+        let devices = self.devices.values();
+        let mut nics = devices.filter(|device| device.kind == DeviceKind::Nic);
+        nics.any(|nic| {
+            nic.has_no_rdma_device != has_no_rdma_device(&device_folder(&self.root, nic.address))
+        })
+    }
+
     fn refresh_nic_names(&mut self) {
         for device in Arc::make_mut(&mut self.devices).values_mut() {
             if device.kind == DeviceKind::Nic {
                 let folder = device_folder(&self.root, device.address);
                 device.rdma_names = files::names(&folder.join("infiniband")).unwrap_or_default();
+                device.has_no_rdma_device = has_no_rdma_device(&folder);
                 device.net_names = interface_names(&folder);
             }
         }
@@ -153,6 +163,7 @@ fn read_device(
         node: first_error.check(numa_node(root, address)).flatten(),
         local_cpus,
         rdma_names: Vec::new(),
+        has_no_rdma_device: false,
         net_names: Vec::new(),
     })
 }
@@ -185,10 +196,23 @@ fn interface_names(folder: &Path) -> Vec<String> {
     files::names(&interfaces).unwrap_or_default()
 }
 
+/// A device in another network namespace leaves its folder here, which then looks empty.
+fn has_no_rdma_device(folder: &Path) -> bool {
+    !folder.join("infiniband").exists() && !driver_name(folder).contains("vfio")
+}
+
+/// The name is empty for a device without a driver.
+fn driver_name(folder: &Path) -> String {
+    let link = fs::read_link(folder.join("driver")).unwrap_or_default();
+    link.file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into()
+}
+
 /// Returns which driver has a GPU and, unless that is a foreign one, whether the GPU responds.
 fn binding(folder: &Path) -> Binding {
-    let link = fs::read_link(folder.join("driver")).unwrap_or_default();
-    let driver = link.file_name().unwrap_or_default().to_string_lossy();
+    let driver = driver_name(folder);
     if driver.contains("vfio") {
         return Binding::Vfio;
     }

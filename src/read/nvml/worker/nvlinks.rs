@@ -13,6 +13,7 @@ const MAX_NVLINKS: u32 = 36;
 /// Returns the links that the card has, each with its far end if it is up.
 pub fn discover(device: &Device, probe: &Probe) -> Reading<Vec<Nvlink>> {
     let mut links = Vec::new();
+    let mut has_gaps = false;
     for number in 0..MAX_NVLINKS {
         match probe.call(|| calls::nvlink_is_up(device, number)) {
             Ok(Some(true)) => {
@@ -26,18 +27,24 @@ pub fn discover(device: &Device, probe: &Probe) -> Reading<Vec<Nvlink>> {
             Ok(None) => break,
             // A card can have gaps among its links. Asking for their count saves a card without
             // any from being asked for each.
-            Err(Gap::Unsupported) if number == 0 && !has_links(device, probe) => break,
-            Err(Gap::Unsupported) => {}
+            Err(Gap::Unsupported) if number == 0 && count(device, probe) == 0 => break,
+            Err(Gap::Unsupported) => has_gaps = true,
             Err(gap) => return Err(gap),
         }
+    }
+    // A card that counts links, and gives the state of none, has them all down.
+    if links.is_empty() && has_gaps {
+        let numbers = 0..count(device, probe).min(MAX_NVLINKS);
+        links.extend(numbers.map(|number| Nvlink {
+            number,
+            far_end: None,
+        }));
     }
     Ok(links)
 }
 
-fn has_links(device: &Device, probe: &Probe) -> bool {
-    probe
-        .call(|| calls::nvlink_count(device))
-        .is_ok_and(|count| count > 0)
+fn count(device: &Device, probe: &Probe) -> u32 {
+    probe.call(|| calls::nvlink_count(device)).unwrap_or(0)
 }
 
 /// Reads the state of each known link. The far end is asked only of a link that has come up.
@@ -56,7 +63,7 @@ pub fn refresh(device: &Device, probe: &Probe, links: &mut [Nvlink]) -> Reading<
             link.far_end = Some(far_end(device, probe, link.number)?);
         }
     }
-    if any_is_supported {
+    if any_is_supported || count(device, probe) > 0 {
         Ok(())
     } else {
         Err(Gap::Unsupported)
