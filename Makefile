@@ -2,7 +2,7 @@ VENV := .tools/venv/bin
 RELEASE := target/release/topo-exporter
 E2E_TOOLS := python prometheus grafana-schema qemu kernel chromium kubernetes monitoring-schemas systemd
 
-.PHONY: run test test-all docs lint e2e hardware bench bench-standin soak fleet cluster dist release packages
+.PHONY: run test test-all docs lint e2e hardware bench bench-job bench-standin soak fleet cluster dist release packages
 
 run: packages
 	cargo run --release --locked -- serve $(FLAGS)
@@ -42,6 +42,9 @@ hardware: release
 BENCH := -- $(RELEASE)
 bench: release
 	python3 tests/bench/bench.py $(BENCH)
+
+bench-job: release
+	python3 tests/hardware/throughput.py $(RELEASE)
 
 bench-standin: release
 	tests/e2e/tools.sh python

@@ -159,11 +159,11 @@ fn memory_causes(evidence: &Evidence) -> Vec<Cause> {
 
 fn detail_causes(card: &Card, evidence: &Evidence) -> Vec<Cause> {
     let details = &card.details;
-    let is_unread = |detail: Detail| match details.reading(detail) {
-        Ok(_) | Err(Gap::Unsupported) => false,
+    let is_unread = |detail: Detail| match details.gap(detail) {
+        None | Some(Gap::Unsupported) => false,
         // The driver withholds much about a split card from whoever has only its slices.
-        Err(Gap::Denied) => !evidence.is_split(),
-        Err(_) => true,
+        Some(Gap::Denied) => !evidence.is_split(),
+        Some(_) => true,
     };
     let throttle = details.get(Detail::ThrottleBits).unwrap_or(0);
     let is_hot = throttle & (THROTTLE_SW_THERMAL | THROTTLE_HW_THERMAL) != 0;

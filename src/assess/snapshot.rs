@@ -125,7 +125,12 @@ fn visible_slices(
     for (slice_position, readings) in card.slices().iter().enumerate() {
         if visible.shows_slice(position, slice_position) {
             let target = Target::slice(position, slice_position);
+            let activity = match (card.details.profile(), readings.gpu_instance) {
+                (Some(profile), Some(id)) => profile.instances.get(&id),
+                _ => None,
+            };
             slices.push(Slice {
+                activity: activity.cloned().unwrap_or_default(),
                 readings: readings.clone(),
                 verdict: rules.slice_verdict(target, &readings.usage, card, card_verdict),
                 workloads: rules.allocations.workloads(target),

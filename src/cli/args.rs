@@ -3,7 +3,7 @@
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, Parser, Subcommand, ValueEnum, builder::BoolishValueParser};
 
 use super::values::{self, choice};
 use crate::{
@@ -40,7 +40,7 @@ pub enum Command {
     /// Serve metrics, the page and the JSON API over HTTP
     Serve(Serve),
     /// Print one scrape
-    Metrics(Common),
+    Metrics(Metrics),
     /// Show the machine and the verdict of each GPU
     Status(Status),
     /// Exit 1, with a line per problem, if a GPU is faulty, unknown or missing
@@ -68,7 +68,7 @@ impl Command {
     pub fn common(&self) -> Option<&Common> {
         match self {
             Self::Serve(Serve { common, .. })
-            | Self::Metrics(common)
+            | Self::Metrics(Metrics { common, .. })
             | Self::Status(Status { common, .. })
             | Self::Check(Check { common, .. })
             | Self::Forget(Forget { common, .. })
@@ -99,7 +99,43 @@ pub struct Serve {
     )]
     pub web_config: Option<PathBuf>,
     #[command(flatten)]
+    pub exposition: Exposition,
+    #[command(flatten)]
     pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Metrics {
+    #[command(flatten)]
+    pub exposition: Exposition,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Exposition {
+    /// Add dcgm-exporter's series, under the names of this release of it
+    #[arg(
+        long = "metrics.dcgm",
+        env = "TOPO_METRICS_DCGM",
+        value_name = "RELEASE",
+        value_parser = choice::<DcgmRelease>()
+    )]
+    pub dcgm: Option<DcgmRelease>,
+    /// Do not read energy, PCIe replays and the NVLink counters
+    #[arg(
+        long = "no-collector.counters",
+        env = "TOPO_NO_COLLECTOR_COUNTERS",
+        value_parser = BoolishValueParser::new()
+    )]
+    pub no_counters: bool,
+    /// Do not read the profiling counters
+    #[arg(
+        long = "no-collector.profiling",
+        env = "TOPO_NO_COLLECTOR_PROFILING",
+        value_parser = BoolishValueParser::new()
+    )]
+    pub no_profiling: bool,
 }
 
 #[derive(Args)]
@@ -428,6 +464,15 @@ pub enum Owner {
     Kubernetes,
     #[value(alias = "")]
     None,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum DcgmRelease {
+    #[value(name = "4.8")]
+    V4_8,
+    #[value(name = "4.9")]
+    V4_9,
+    Both,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

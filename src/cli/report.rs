@@ -8,10 +8,10 @@ use std::{
 };
 
 use super::{
-    args::{Check, Format, Status, Whereami},
+    args::{Check, Format, Metrics, Status, Whereami},
     output::{EXIT_NO, print},
     runtime::with_sampler,
-    waiting,
+    setup, waiting,
 };
 use crate::{
     assess,
@@ -37,9 +37,10 @@ fn take_snapshot(settings: Settings) -> anyhow::Result<Arc<Snapshot>> {
     })
 }
 
-pub fn metrics(settings: Settings) -> anyhow::Result<ExitCode> {
-    let snapshot = take_snapshot(settings)?;
-    print(&metrics::render(&snapshot))
+pub fn metrics(flags: &Metrics, settings: Settings) -> anyhow::Result<ExitCode> {
+    let dcgm = setup::dcgm_options(&flags.exposition)?;
+    let snapshot = take_snapshot(setup::with_collectors(settings, &flags.exposition))?;
+    print(&metrics::render(&snapshot, dcgm.as_ref()))
 }
 
 pub fn status(flags: &Status, settings: Settings) -> anyhow::Result<ExitCode> {

@@ -12,6 +12,7 @@ use super::{
     log::{self, BackgroundLog},
     output::{EXIT_ERROR, error_line},
     runtime::with_sampler,
+    setup,
 };
 use crate::{
     http::{self, AccessControl, ListenAddress},
@@ -44,6 +45,8 @@ fn serve_until_stopped(flags: &Serve, settings: Settings) -> anyhow::Result<()> 
         Some(path) => Some(AccessControl::load(path)?),
         None => None,
     };
+    let dcgm = setup::dcgm_options(&flags.exposition)?;
+    let settings = setup::with_collectors(settings, &flags.exposition);
     with_sampler(settings, async |sampler| {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
@@ -54,7 +57,7 @@ fn serve_until_stopped(flags: &Serve, settings: Settings) -> anyhow::Result<()> 
         }
         sampler.sample_at_start_and_on_faults();
         tokio::select! {
-            never = http::serve(listeners, access, sampler.clone(), host) => match never {},
+            never = http::serve(listeners, access, sampler.clone(), host, dcgm) => match never {},
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use clap::{Arg, Command, CommandFactory};
+use clap::{Arg, ArgAction, Command, CommandFactory};
 
 use super::{args::Cli, output::usage_error};
 use crate::read::assignments::{self, Assignment};
@@ -125,7 +125,9 @@ impl Variables {
             return Ok(());
         }
         let argument = format!("--{}={value}", flag.get_long().unwrap_or_default());
-        let command = Command::new("").no_binary_name(true).arg(flag.clone());
+        // A switch takes no value on the command line, but its variable does.
+        let flag = flag.clone().action(ArgAction::Set);
+        let command = Command::new("").no_binary_name(true).arg(flag);
         match command.try_get_matches_from([argument]) {
             Ok(_) => Ok(()),
             Err(error) => bail!("{name}: {}", usage_error(&error)),

@@ -11,13 +11,14 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 
-use super::args::{Common, Owner};
+use super::args::{Common, DcgmRelease, Exposition, Owner};
 use crate::{
-    model::{Policy, Visibility},
+    model::{Collectors, Policy, Visibility},
     read::{
         host::{hwloc, xml},
         process,
     },
+    render::dcgm::{self, Naming},
     sampler::{AccessibleTo, Purpose, Settings},
     store::Store,
 };
@@ -47,6 +48,7 @@ pub unsafe fn settings(flags: &Common, purpose: Purpose) -> anyhow::Result<Setti
         accessible_to: flags.accessible_to,
         library: library(flags),
         session: flags.session,
+        collectors: Collectors::default(),
         hang_after: flags.hang_after,
         min_interval: flags.min_interval,
         timeout: flags.timeout.unwrap_or(DEFAULT_TIMEOUT),
@@ -56,6 +58,33 @@ pub unsafe fn settings(flags: &Common, purpose: Purpose) -> anyhow::Result<Setti
         kubelet_socket: has_owner(Owner::Kubernetes).then(|| flags.kubelet_socket.clone()),
         claims_dir: flags.claims_dir.clone(),
     })
+}
+
+/// Turns on the collectors, which only the subcommands that give metrics read.
+pub fn with_collectors(settings: Settings, flags: &Exposition) -> Settings {
+    let collectors = Collectors {
+        counters: !flags.no_counters,
+        profiling: !flags.no_profiling,
+        nvlink_payload: !flags.no_counters && flags.dcgm.is_some(),
+    };
+    Settings {
+        collectors,
+        ..settings
+    }
+}
+
+pub fn dcgm_options(flags: &Exposition) -> anyhow::Result<Option<dcgm::Options>> {
+    let namings: &[Naming] = match flags.dcgm {
+        None => return Ok(None),
+        Some(DcgmRelease::V4_8) => &[Naming::V4_8],
+        Some(DcgmRelease::V4_9) => &[Naming::V4_9],
+        Some(DcgmRelease::Both) => &[Naming::V4_8, Naming::V4_9],
+    };
+    let host = match variable("NODE_NAME").unwrap_or_default().trim() {
+        "" => process::host_name()?,
+        node => node.into(),
+    };
+    Ok(Some(dcgm::Options { namings, host }))
 }
 
 fn check_root(root: &Path, flags: &Common) -> anyhow::Result<()> {

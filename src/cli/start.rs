@@ -84,7 +84,9 @@ unsafe fn run_command(
         Command::Serve(flags) => {
             serve::serve(&flags, settings(&flags.common, Purpose::Service), warnings)
         }
-        Command::Metrics(flags) => report::metrics(prepare(&flags, Purpose::FullReport)?),
+        Command::Metrics(flags) => {
+            report::metrics(&flags, prepare(&flags.common, Purpose::FullReport)?)
+        }
         Command::Check(flags) => {
             report::check(&flags, prepare(&flags.common, Purpose::FullReport)?)
         }

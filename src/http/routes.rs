@@ -20,7 +20,7 @@ use super::{
 use crate::{
     assess,
     model::{HealthCheck, Policy, Snapshot, parse_duration},
-    render::{json, metrics, page, pick},
+    render::{dcgm, json, metrics, page, pick},
     sampler::Sampler,
     select::{self, Wanted},
 };
@@ -31,6 +31,7 @@ const READY_PATH: &str = "/-/ready";
 struct App {
     sampler: Sampler,
     host: String,
+    dcgm: Option<dcgm::Options>,
     last_metrics: Mutex<RenderedMetrics>,
 }
 
@@ -43,10 +44,11 @@ struct RenderedMetrics {
 
 type Reply = Result<Response, BadParameter>;
 
-pub fn router(sampler: Sampler, host: String) -> Router {
+pub fn router(sampler: Sampler, host: String, dcgm: Option<dcgm::Options>) -> Router {
     let app = App {
         sampler,
         host,
+        dcgm,
         last_metrics: Mutex::default(),
     };
     Router::new()
@@ -96,7 +98,7 @@ async fn get_metrics(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) 
     if rendered.snapshot.as_ptr() != Arc::as_ptr(&snapshot) {
         *rendered = RenderedMetrics {
             snapshot: Arc::downgrade(&snapshot),
-            text: metrics::render(&snapshot).into(),
+            text: metrics::render(&snapshot, app.dcgm.as_ref()).into(),
         };
     }
     let content_type = (header::CONTENT_TYPE, metrics::CONTENT_TYPE);

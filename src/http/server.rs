@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use super::{access::AccessControl, connections::Connections, routes, service::Service};
-use crate::sampler::Sampler;
+use crate::{render::dcgm, sampler::Sampler};
 
 /// Without a free descriptor `accept` fails at once, so retrying without a pause would spin.
 const ACCEPT_ERROR_PAUSE: Duration = Duration::from_millis(50);
@@ -27,9 +27,10 @@ pub async fn serve(
     access: Option<AccessControl>,
     sampler: Sampler,
     host: String,
+    dcgm: Option<dcgm::Options>,
 ) -> Infallible {
     let service = Arc::new(Service {
-        router: routes::router(sampler, host),
+        router: routes::router(sampler, host, dcgm),
         access,
     });
     let mut connections = Connections::new();

@@ -1,9 +1,7 @@
-//! What the driver says about one card: its identity, the evidence for its verdict, and details.
-
-use std::collections::BTreeMap;
+//! What the driver says about one card: its identity, and the evidence for its verdict.
 
 use serde::{Deserialize, Serialize};
-use strum::{Display, VariantArray};
+use strum::Display;
 
 use super::{Gap, GpuUuid, Minor, NodeId, NodeSet, PciAddress, Reading};
 
@@ -66,75 +64,6 @@ impl Evidence {
         fabric.is_ok_and(|fabric| fabric.state == FabricState::Starting)
     }
 }
-
-/// A reading that does not decide whether a card can take a job. Each is read and reported by
-/// itself, so that one which is late or fails costs no other.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, VariantArray, Serialize, Deserialize,
-)]
-pub enum Detail {
-    /// The bits are those of [`THROTTLE_REASONS`].
-    ThrottleBits,
-    EccUncorrectable,
-    PcieWidth,
-    PcieGeneration,
-    UtilizationPercent,
-    TemperatureCelsius,
-    PowerMilliwatts,
-    PowerLimitMilliwatts,
-    PersistenceEnabled,
-    EccCorrectable,
-    PcieMaxWidth,
-    PcieMaxGeneration,
-}
-
-impl Detail {
-    /// The details that show a degradation. Every subcommand reads these, before any other.
-    pub const OF_HEALTH: [Self; 4] = [
-        Self::ThrottleBits,
-        Self::EccUncorrectable,
-        Self::PcieWidth,
-        Self::PcieGeneration,
-    ];
-}
-
-/// The details of one card that have arrived in this sample.
-#[derive(Clone, Debug, Default)]
-pub struct Details(pub BTreeMap<Detail, Reading<u64>>);
-
-impl Details {
-    pub fn get(&self, detail: Detail) -> Option<u64> {
-        self.0.get(&detail)?.as_ref().ok().copied()
-    }
-
-    /// A detail that has not arrived is late.
-    pub fn reading(&self, detail: Detail) -> Reading<u64> {
-        self.0.get(&detail).cloned().unwrap_or(Err(Gap::Late))
-    }
-
-    /// Returns the errors that say that the card is faulty.
-    pub fn alarms(&self) -> impl Iterator<Item = &Gap> {
-        let gaps = self.0.values().filter_map(|value| value.as_ref().err());
-        gaps.filter(|gap| gap.is_alarm())
-    }
-}
-
-pub const THROTTLE_IDLE: u64 = 0x1;
-pub const THROTTLE_SW_THERMAL: u64 = 0x20;
-pub const THROTTLE_HW_THERMAL: u64 = 0x40;
-pub const THROTTLE_POWER_BRAKE: u64 = 0x80;
-
-/// NVML's reasons for holding clocks down, apart from being idle.
-pub const THROTTLE_REASONS: [(u64, &str); 8] = [
-    (0x2, "application_clocks"),
-    (0x4, "sw_power_cap"),
-    (0x8, "hw_slowdown"),
-    (0x10, "sync_boost"),
-    (THROTTLE_SW_THERMAL, "sw_thermal_slowdown"),
-    (THROTTLE_HW_THERMAL, "hw_thermal_slowdown"),
-    (THROTTLE_POWER_BRAKE, "hw_power_brake"),
-    (0x100, "display_clocks"),
-];
 
 /// What occupies a card or a slice.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 
 mod card;
 mod causes;
+mod details;
 mod device_name;
 mod driver;
 mod duration;
@@ -15,6 +16,7 @@ mod parse_error;
 mod pci;
 mod policy;
 mod problem;
+mod profile;
 mod reading;
 mod reason;
 mod sample;
@@ -23,7 +25,7 @@ mod verdict;
 mod xids;
 
 pub use {
-    card::*, causes::*, device_name::*, driver::*, duration::*, history::*, host::*, id_set::*,
-    ids::*, numbering::*, owners::*, parse_error::*, pci::*, policy::*, problem::*, reading::*,
-    reason::*, sample::*, snapshot::*, verdict::*, xids::*,
+    card::*, causes::*, details::*, device_name::*, driver::*, duration::*, history::*, host::*,
+    id_set::*, ids::*, numbering::*, owners::*, parse_error::*, pci::*, policy::*, problem::*,
+    profile::*, reading::*, reason::*, sample::*, snapshot::*, verdict::*, xids::*,
 };

@@ -6,9 +6,9 @@ use std::{
 };
 
 use super::{
-    CpuSet, CudaIndex, Details, Evidence, Faults, GpuIndex, GpuMemory, Identity, Link, Locality,
-    Node, NodeSet, NvmlStatus, PciAddress, Policy, Port, PortId, Reason, RuntimeIndex, Sample,
-    SliceReadings, Verdict, Workload, XidLedger, XidTally,
+    Activity, CpuSet, CudaIndex, Details, Evidence, Faults, GpuIndex, GpuMemory, Identity, Link,
+    Locality, Node, NodeSet, NvmlStatus, PciAddress, Policy, Port, PortId, ProfileMetric, Reason,
+    RuntimeIndex, Sample, SliceReadings, Verdict, Workload, XidLedger, XidTally,
 };
 
 #[derive(Clone, Debug)]
@@ -113,6 +113,11 @@ impl Gpu {
         self.evidence.as_ref()?.usage.memory.as_ref().ok()
     }
 
+    /// Returns what the profiling counters say of the whole card.
+    pub fn activity(&self, metric: ProfileMetric) -> Option<f64> {
+        self.details.profile()?.card.get(&metric).copied()
+    }
+
     /// Returns the codes of the fatal Xids that still hold it faulty.
     pub fn fatal_xids(&self, snapshot: &Snapshot) -> impl Iterator<Item = u64> {
         let (now, hold) = (snapshot.sample.since_boot, snapshot.policy.xid_hold);
@@ -147,6 +152,8 @@ pub struct Expected {
 #[derive(Clone, Debug)]
 pub struct Slice {
     pub readings: SliceReadings,
+    /// This is the activity of its GPU instance, which may hold further slices.
+    pub activity: Activity,
     pub verdict: Verdict,
     pub workloads: BTreeSet<Workload>,
 }

@@ -2,8 +2,9 @@
 
 use std::fmt::Display;
 
-use prometheus::proto::{Counter, Gauge, LabelPair, Metric};
+use prometheus::proto::Metric;
 
+use super::encoder::{self, Kind};
 use crate::model::{Evidence, Gpu, Node, Slice, Snapshot};
 
 pub struct Family {
@@ -30,8 +31,12 @@ impl Family {
         format!("topo_{}", self.name)
     }
 
-    pub fn is_counter(&self) -> bool {
-        self.name.ends_with("_total")
+    pub fn kind(&self) -> Kind {
+        if self.name.ends_with("_total") {
+            Kind::Counter
+        } else {
+            Kind::Gauge
+        }
     }
 
     pub fn all_labels(&self) -> impl Iterator<Item = &'static str> {
@@ -103,21 +108,8 @@ impl<'a> Series<'a> {
         );
         let own_values = labels.iter().map(|label| label.to_string());
         let values = self.scope_labels.iter().cloned().chain(own_values);
-        let pairs = self
-            .family
-            .all_labels()
-            .zip(values)
-            .map(|(name, value)| label_pair(name, value));
-        let mut metric = Metric::from_label(pairs.collect());
-        if self.family.is_counter() {
-            let mut counter = Counter::default();
-            counter.set_value(value.value());
-            metric.set_counter(counter);
-        } else {
-            let mut gauge = Gauge::default();
-            gauge.set_value(value.value());
-            metric.set_gauge(gauge);
-        }
+        let pairs = self.family.all_labels().zip(values);
+        let metric = encoder::series(self.family.kind(), pairs, value.value());
         self.metrics.push(metric);
     }
 
@@ -141,11 +133,4 @@ impl<'a> Series<'a> {
     pub fn info(&mut self, labels: &[&dyn Display]) {
         self.add(labels, true);
     }
-}
-
-fn label_pair(name: &str, value: String) -> LabelPair {
-    let mut pair = LabelPair::default();
-    pair.set_name(name.into());
-    pair.set_value(value);
-    pair
 }

@@ -2,13 +2,10 @@
 
 use std::fmt::Write;
 
-use prometheus::{
-    TextEncoder,
-    proto::{Metric, MetricFamily, MetricType},
-};
+use prometheus::proto::Metric;
 
 use super::{
-    catalogue,
+    catalogue, dcgm, encoder,
     family::{Family, Scope, Series},
     text::or_empty,
 };
@@ -79,28 +76,22 @@ impl<'a> Subjects<'a> {
     }
 }
 
-pub fn render(snapshot: &Snapshot) -> String {
+pub fn render(snapshot: &Snapshot, dcgm: Option<&dcgm::Options>) -> String {
     let subjects = Subjects::new(snapshot);
     // This is enough for a machine with one GPU, and saves growing from nothing in a dozen steps.
     let mut text = String::with_capacity(16 * 1024);
     for family in catalogue::families() {
-        let metrics = subjects.series_of(family);
-        // The encoder fails on a family without series.
-        if metrics.is_empty() {
-            continue;
-        }
-        let mut encoded = MetricFamily::default();
-        encoded.set_name(family.full_name());
-        encoded.set_help(family.help.into());
-        encoded.set_field_type(if family.is_counter() {
-            MetricType::COUNTER
-        } else {
-            MetricType::GAUGE
-        });
-        encoded.set_metric(metrics);
-        TextEncoder
-            .encode_utf8(&[encoded], &mut text)
-            .expect("the family has a name and a series");
+        let series = subjects.series_of(family);
+        encoder::append_family(
+            &mut text,
+            family.full_name(),
+            family.help,
+            family.kind(),
+            series,
+        );
+    }
+    if let Some(options) = dcgm {
+        dcgm::append(&mut text, snapshot, options);
     }
     text
 }
@@ -112,7 +103,9 @@ pub fn reference() -> String {
          A value that was not read in this sample has no series, and a label whose value is \
          unknown is empty.\n\
          Join GPU series on `pci_bus_id`, which is known even when the driver is not.\n\
-         A PU is a hardware thread, and a cpulist is spelled as the kernel does: `0-15,64-79`.\n\n\
+         A PU is a hardware thread, and a cpulist is spelled as the kernel does: `0-15,64-79`.\n\
+         [Activity](activity.md) explains the two collectors, and \
+         [dcgm-exporter's names](dcgm-fields.md) have a page of their own.\n\n\
          | Metric | Type | Labels | Meaning |\n|---|---|---|---|\n",
     );
     for family in catalogue::families() {
@@ -120,11 +113,7 @@ pub fn reference() -> String {
             .all_labels()
             .map(|label| format!("`{label}`"))
             .collect();
-        let kind = if family.is_counter() {
-            "counter"
-        } else {
-            "gauge"
-        };
+        let kind = family.kind();
         let _ = writeln!(
             page,
             "| `{}` | {kind} | {} | {} |",

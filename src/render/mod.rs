@@ -3,6 +3,8 @@
 mod catalogue;
 pub mod causes;
 pub mod check;
+pub mod dcgm;
+mod encoder;
 mod family;
 pub mod json;
 pub mod metrics;

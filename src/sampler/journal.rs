@@ -3,7 +3,7 @@
 
 use tracing::{debug, info, warn};
 
-use crate::model::{Gpu, NvmlStatus, Snapshot, Source, State};
+use crate::model::{Detail, Gap, Gpu, NvmlStatus, Snapshot, Source, State};
 
 /// A subcommand prints its own result, so it logs only what that leaves out.
 pub fn log_changes(previous: Option<&Snapshot>, current: &Snapshot, is_service: bool) {
@@ -23,14 +23,31 @@ pub fn log_changes(previous: Option<&Snapshot>, current: &Snapshot, is_service: 
     if previous.is_none_or(|previous| previous.nvml_status != current.nvml_status) {
         log_nvml_status(current, is_service);
     }
-    if is_service {
-        let previous_gpus = previous.map_or(&[][..], |previous| &previous.gpus);
-        for gpu in &current.gpus {
-            let before = previous_gpus
-                .iter()
-                .find(|other| other.identity.is_same_card(&gpu.identity));
+    let previous_gpus = previous.map_or(&[][..], |previous| &previous.gpus);
+    for gpu in &current.gpus {
+        let before = previous_gpus
+            .iter()
+            .find(|other| other.identity.is_same_card(&gpu.identity));
+        log_profiling(before, gpu);
+        if is_service {
             log_verdict(before, gpu);
         }
+    }
+}
+
+/// No verdict shows that the driver has begun to refuse its profiling counters.
+fn log_profiling(before: Option<&Gpu>, gpu: &Gpu) {
+    let failure = |gpu: &Gpu| match gpu.details.gap(Detail::Profile) {
+        None | Some(Gap::Unsupported | Gap::Late) => None,
+        Some(gap) => Some(gap.to_string()),
+    };
+    if let Some(cause) = failure(gpu)
+        && before.and_then(failure).is_none()
+    {
+        warn!(
+            gpu = gpu.label(),
+            cause, "the profiling counters cannot be read"
+        );
     }
 }
 

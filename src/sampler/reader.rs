@@ -232,14 +232,15 @@ fn supervisor(
     in_host_pid_namespace: bool,
     xids: &SharedXids,
 ) -> Option<(Supervisor, WorkerEvents)> {
+    let will_be_held =
+        settings.purpose == Purpose::Service && settings.session != SessionMode::PerScrape;
     let options = Options {
         library: settings.library.clone()?.into(),
         root: settings.root.clone().into(),
         // They matter only to whose memory it is.
         read_graphics_processes: settings.users || !in_host_pid_namespace,
         read_uids: settings.users,
-        watch_xids: settings.purpose == Purpose::Service
-            && settings.session != SessionMode::PerScrape,
+        watch_xids: will_be_held,
     };
     let mut further_steps = Vec::new();
     if options.watch_xids {
@@ -249,7 +250,11 @@ fn supervisor(
         Purpose::Service | Purpose::FullReport => Detail::VARIANTS,
         Purpose::Verdicts | Purpose::Choice => &Detail::OF_HEALTH,
     };
-    further_steps.extend(details.iter().copied().map(Step::Detail));
+    for detail in details {
+        if settings.collectors.allow(*detail) {
+            further_steps.push(Step::Detail(*detail));
+        }
+    }
     let call_patience = match settings.purpose {
         Purpose::Service | Purpose::Verdicts => settings.timeout,
         // It gets this far only if the silent card is needed, which is worth a longer wait.
@@ -265,6 +270,7 @@ fn supervisor(
         hang_after: settings.hang_after,
         call_patience,
         further_steps,
+        will_be_held,
     };
     Some(Supervisor::new(options, config, xids.clone()))
 }

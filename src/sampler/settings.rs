@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use crate::{
-    model::{Policy, Sample},
+    model::{Collectors, Policy, Sample},
     store::Store,
 };
 
@@ -45,6 +45,7 @@ pub struct Settings {
     /// Without a library, the driver is not read.
     pub library: Option<PathBuf>,
     pub session: SessionMode,
+    pub collectors: Collectors,
     pub hang_after: Duration,
     pub min_interval: Duration,
     pub timeout: Duration,

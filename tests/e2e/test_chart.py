@@ -16,7 +16,8 @@ SECRET = {"name": "scrape", "key": "value"}
 EVERYTHING = {
     "image": {"tag": "1@sha256:" + "0" * 64, "pullPolicy": "Always"},
     "imagePullSecrets": [{"name": "pull"}],
-    "env": {"TOPO_GPU_EXPECTED": 8, "TOPO_CPU_ACCESSIBLE_TO": "self"},
+    "env": {"TOPO_GPU_EXPECTED": 8, "TOPO_CPU_ACCESSIBLE_TO": "self", "TOPO_NO_COLLECTOR_COUNTERS": True},
+    "metrics": {"dcgm": 4.8},
     "podAttribution": {"socketDir": "/data/kubelet/pod-resources"},
     "state": {"enabled": True, "hostPath": "/data/topo"},
     "kernelLog": {"enabled": True},
@@ -28,6 +29,7 @@ EVERYTHING = {
         "enabled": True,
         "labels": {"release": "monitoring"},
         "interval": "30s",
+        "honorLabels": False,
         "tlsConfig": {"serverName": "topo-exporter", "ca": {"secret": SECRET}},
         "basicAuth": {"username": SECRET, "password": SECRET},
     },
@@ -52,7 +54,7 @@ def pod_of(daemonset):
     """The pod's spec, its container and the container's environment."""
     pod = daemonset["spec"]["template"]["spec"]
     (container,) = pod["containers"]
-    return pod, container, {each["name"]: each["value"] for each in container["env"]}
+    return pod, container, {each["name"]: each.get("value", each.get("valueFrom")) for each in container["env"]}
 
 
 def host_paths(pod):
@@ -88,6 +90,7 @@ def test_every_option_reaches_the_cluster_from_a_packaged_chart(cluster, tmp_pat
         assert pod[key] == EVERYTHING[key]
     assert (env["TOPO_GPU_EXPECTED"], env["TOPO_CPU_ACCESSIBLE_TO"]) == ("8", "self")
     assert env["TOPO_NVML_LIBRARY"] == "/host/driver/lib/libnvidia-ml.so.1"
+    assert (env["TOPO_METRICS_DCGM"], env["NODE_NAME"]["fieldRef"]["fieldPath"]) == ("4.8", "spec.nodeName")
     assert container["livenessProbe"]["httpGet"]["scheme"] == "HTTPS"
     assert host_paths(pod) == {"/data/kubelet/pod-resources", "/data/topo", "/opt/nvidia", "/dev"}
 
@@ -187,7 +190,8 @@ def test_the_binary_knows_every_variable_that_the_chart_sets():
     objects = render(f"--values={HELM}/values-gpu-operator.yaml", values=EVERYTHING)
     _, _, env = pod_of(*(each for each in objects if each["kind"] == "DaemonSet"))
     usage = run(BINARY, "serve", "--help")
-    assert [name for name in env if f"{name}=" not in usage] == ["NVIDIA_DRIVER_CAPABILITIES", "NVIDIA_VISIBLE_DEVICES"]
+    others = [name for name in env if f"{name}=" not in usage]
+    assert others == ["NVIDIA_DRIVER_CAPABILITIES", "NVIDIA_VISIBLE_DEVICES", "NODE_NAME"]
 
 
 @pytest.mark.parametrize(
@@ -196,6 +200,7 @@ def test_the_binary_knows_every_variable_that_the_chart_sets():
         ("image.repository=", "set image.repository"),
         ("podmonitor.enabled=true", "podmonitor"),
         ("podAttribution.enable=false", "enable"),
+        ("metrics.dcgm=true", "dcgm"),
         ("privilege=true", "privilege"),
         ("podMonitor.interval=often", "interval"),
         ("hostDriver.path=/opt/nvidia", "needs privilege: full"),

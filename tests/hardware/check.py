@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Check topo-exporter against a real NVIDIA card, nvidia-smi and real CUDA jobs.
 
-It needs an idle card that is not split by MIG, and briefly takes 11% of its memory.
+It needs an idle card that is not split by MIG, and briefly takes 11% of its memory. With PyTorch it
+also loads the card fully for about 30 s.
 It changes no setting. The exit status is 1 if any check failed.
 """
 
@@ -16,53 +17,13 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 
 import smi
-from programs import Job, Scrape, Server, job, serve
-
-MIB = 1 << 20
-AS_NOBODY = ("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups")
-
-# Whether a check passed (None if it was skipped), and the figures behind that.
-Findings = Iterator[tuple[bool | None, str]]
-
-
-@dataclass
-class Rig:
-    binary: str
-    server: Server
-    uuid: str
-
-    def idle(self) -> Scrape:
-        """Wait for the card to be idle; the driver tidies up a little after a job's end."""
-        scrape = self.server.scrape_until("gpu_available", uuid=self.uuid)
-        if scrape.verdict(self.uuid) != ["available"]:
-            raise RuntimeError(f"it needs an idle card: {scrape.verdict(self.uuid)}")
-        return scrape
-
-    def job(self) -> AbstractContextManager[Job]:
-        self.idle()
-        return job(["env", f"CUDA_VISIBLE_DEVICES={self.uuid}"], "libcuda")
-
-    def output(self, *arguments: str, launcher: tuple[str, ...] = ()) -> str:
-        command = [*launcher, self.binary, *arguments]
-        return subprocess.check_output(command, text=True, timeout=20).strip()
-
-
-@dataclass
-class Figure:
-    """A metric and its field in nvidia-smi, with a tolerance in the field's unit."""
-
-    metric: str
-    field: str
-    unit: float = 1
-    tolerance: float = 0
-    error: str = ""
-
+from activity import activity
+from programs import Scrape, Server, job, serve
+from rig import AS_NOBODY, MIB, Figure, Findings, Rig, compare, same
 
 # nvidia-smi rounds each to whole MiB.
 MEMORY = [
@@ -80,38 +41,14 @@ EVIDENCE = [
     Figure(
         "gpu_ecc_errors_total",
         "ecc.errors.corrected.volatile.total",
-        error="correctable",
+        label=("error", "correctable"),
     ),
     Figure(
         "gpu_ecc_errors_total",
         "ecc.errors.uncorrected.volatile.total",
-        error="uncorrectable",
+        label=("error", "uncorrectable"),
     ),
 ]
-
-
-def same(what: str, ours: object, theirs: object) -> tuple[bool, str]:
-    return ours == theirs, f"{what} {ours}, nvidia-smi {theirs}"
-
-
-def compare(rig: Rig, figures: list[Figure]) -> Findings:
-    """Figures move, so ours must lie between nvidia-smi's from before and after."""
-    fields = [figure.field for figure in figures]
-    before = smi.card(rig.uuid, *fields)
-    scrape = rig.server.scrape()
-    after = smi.card(rig.uuid, *fields)
-    for figure in figures:
-        labels = {"error": figure.error} if figure.error else {}
-        value = scrape.value(figure.metric, uuid=rig.uuid, **labels)
-        theirs = sorted({float(row[figure.field]) for row in (before, after) if row[figure.field]})
-        if value is None or not theirs:
-            yield same(figure.field, value, theirs or None)
-            continue
-        ours = value / figure.unit
-        yield (
-            theirs[0] - figure.tolerance <= ours <= theirs[-1] + figure.tolerance,
-            f"{figure.field} {ours:.1f}, nvidia-smi {' to '.join(map(str, theirs))}",
-        )
 
 
 def identity(rig: Rig) -> Findings:
@@ -339,6 +276,7 @@ CHECKS: list[Callable[[Rig], Findings]] = [
     owner,
     run_libcuda,
     run_pytorch,
+    activity,
     killed_worker,
     device_files,
     sigterm,

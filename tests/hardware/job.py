@@ -2,12 +2,18 @@
 
 It opens a context on the first visible card and prints that card's UUID. Each line of
 standard input is then the number of bytes to hold, and is echoed once they are held.
+
+`job.py loads` takes the name of a load instead, which it repeats until the next line. It
+answers each line with the rate of the load that has just ended.
 """
 
 import ctypes
 import importlib
+import select
 import sys
+import time
 import uuid
+from collections.abc import Callable
 
 
 class Libcuda:
@@ -45,7 +51,43 @@ class Torch:
         self.torch.cuda.synchronize()
 
 
+def run_loads() -> None:
+    card = Torch()
+    torch, size, side = card.torch, 1 << 30, 8192
+    matrix = torch.randn(side, side, dtype=torch.bfloat16, device="cuda")
+    product = torch.empty_like(matrix)
+    source, target = torch.zeros(2, size, dtype=torch.uint8, device="cuda")
+    pinned = torch.zeros(size, dtype=torch.uint8, pin_memory=True)
+    # Each load has its step, the operations or bytes of that step, and how many are queued at once.
+    loads: dict[str, tuple[Callable[[], object], int, int]] = {
+        "idle": (lambda: time.sleep(0.01), 0, 1),
+        "products": (lambda: torch.matmul(matrix, matrix, out=product), 2 * side**3, 16),
+        "device copies": (lambda: target.copy_(source), size, 32),
+        "uploads": (lambda: target.copy_(pinned, non_blocking=True), size, 2),
+        "downloads": (lambda: pinned.copy_(source, non_blocking=True), size, 2),
+    }
+    for step, _, _ in loads.values():
+        step()
+    torch.cuda.synchronize()
+    print(f"GPU-{card.uuid}", flush=True)
+    name = "idle"
+    while name:
+        step, amount, batch = loads[name]
+        began, done = time.perf_counter(), 0
+        while not select.select([sys.stdin], [], [], 0)[0]:
+            for _ in range(batch):
+                step()
+            torch.cuda.synchronize()
+            done += amount * batch
+        rate = done / (time.perf_counter() - began)
+        name = sys.stdin.readline().strip()
+        print(rate, flush=True)
+
+
 def main() -> None:
+    if sys.argv[1] == "loads":
+        run_loads()
+        return
     card = Torch() if sys.argv[1] == "torch" else Libcuda()
     print(f"GPU-{card.uuid}", flush=True)
     for line in sys.stdin:

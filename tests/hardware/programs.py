@@ -27,7 +27,7 @@ class Scrape:
         return [
             (labels, value)
             for found, labels, value in self.series
-            if found == f"topo_{name}" and wanted.items() <= labels.items()
+            if found in (name, f"topo_{name}") and wanted.items() <= labels.items()
         ]
 
     def value(self, name: str, **wanted: str) -> float | None:
@@ -62,8 +62,8 @@ class Server:
         self.process = process
         self.address = address
 
-    def scrape(self) -> Scrape:
-        time.sleep(SCRAPE_GAP_SECONDS)
+    def scrape(self, after_seconds: float = SCRAPE_GAP_SECONDS) -> Scrape:
+        time.sleep(after_seconds)
         with closing(http.client.HTTPConnection(self.address, timeout=5)) as connection:
             connection.request("GET", "/metrics")
             response = connection.getresponse()
@@ -97,8 +97,8 @@ class Server:
 
 
 @contextmanager
-def serve(binary: str, *flags: str) -> Iterator[Server]:
-    command = [binary, "serve", "--web.listen-address=127.0.0.1:0", *flags]
+def serve(binary: str, *flags: str, launcher: Sequence[str] = ()) -> Iterator[Server]:
+    command = [*launcher, binary, "serve", "--web.listen-address=127.0.0.1:0", *flags]
     with tempfile.NamedTemporaryFile() as log, started(command, stderr=log) as process:
         deadline = time.monotonic() + 5
         while True:
@@ -132,6 +132,11 @@ class Job:
     def hold(self, size: int) -> None:
         print(size, file=self.process.stdin, flush=True)
         self.answer()
+
+    def work(self, load: str) -> float:
+        """Begins one of job.py's loads. Returns the rate of the one that ends for it."""
+        print(load, file=self.process.stdin, flush=True)
+        return float(self.answer())
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 /* A scriptable NVML; see README.md. The structs are laid out as in nvml.h. */
 #include "script.h"
+#include <math.h>
 #include <poll.h>
 #include <stddef.h>
 #include <time.h>
@@ -16,10 +17,13 @@ typedef struct { unsigned code, state; char info[128], product[128]; unsigned en
 typedef struct { int supported; unsigned count; Feature features[3]; } Licences;
 typedef struct { unsigned version; u64 counts[11]; unsigned exceeded; } Sram;
 typedef struct { unsigned environment, feature, tools; } Confidential;
+typedef struct { int slot; u64 ms; } GpmSample;
+typedef struct { unsigned id, code; double value; const char *names[3]; } GpmMetric;
+typedef struct { unsigned version, count; GpmSample *start, *end; GpmMetric metrics[98]; } GpmRequest;
 typedef const char *Device;
 typedef struct { Device device; u64 type, data; unsigned gi, ci; } Event;
 
-enum { SLOTS = 1024, XID_EVENT = 8, UNAVAILABLE_EVENT = 0x4000, IN_PROGRESS = 2, LINK_COUNT_FIELD = 91, RECOVERY_FIELD = 230 };
+enum { SLOTS = 1024, XID_EVENT = 8, UNAVAILABLE_EVENT = 0x4000, IN_PROGRESS = 2 };
 static const char devices[SLOTS];
 static u64 watched[SLOTS], started_ms;
 static int control = -1, events = -1;
@@ -31,14 +35,16 @@ static u64 now_ms(void) {
     return now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
 
-/* A number in the driver's file that is a part of the script, and no call's answer. */
-static u64 option(const char *key, u64 otherwise) {
+/* A number that is a part of the script, and no call's answer. */
+static u64 nth_number(int slot, const char *key, size_t place, u64 otherwise) {
     size_t count;
-    u64 *values = list(DRIVER, key, &count);
-    u64 value = values && count ? values[0] : otherwise;
+    u64 *values = list(slot, key, &count);
+    u64 value = values && place < count ? values[place] : otherwise;
     free(values);
     return value;
 }
+
+static u64 option(const char *key, u64 otherwise) { return nth_number(DRIVER, key, 0, otherwise); }
 
 int nvmlInit_v2(void) {
     started_ms = now_ms();
@@ -89,7 +95,8 @@ STRING(nvmlDeviceGetSerial, "serial")
 #define NUMBER(call, key) int call(Device d, unsigned *out) { return number(SLOT(d), key, out); }
 NUMBER(nvmlDeviceGetMinorNumber, "minor")
 NUMBER(nvmlDeviceGetComputeMode, "compute_mode")
-NUMBER(nvmlDeviceGetUtilizationRates, "utilization")
+NUMBER(nvmlDeviceGetFanSpeed, "fan")
+NUMBER(nvmlDeviceGetPcieReplayCounter, "pcie_replays")
 NUMBER(nvmlDeviceGetPowerUsage, "power")
 NUMBER(nvmlDeviceGetEnforcedPowerLimit, "power_limit")
 NUMBER(nvmlDeviceGetPersistenceMode, "persistence")
@@ -104,6 +111,19 @@ NUMBER(nvmlDeviceGetGpuInstanceId, "gi")
 NUMBER(nvmlDeviceGetComputeInstanceId, "ci")
 
 int nvmlDeviceGetTemperature(Device d, int sensor, unsigned *out) { return sensor ? INVALID_ARGUMENT : number(SLOT(d), "temperature", out); }
+int nvmlDeviceGetTotalEnergyConsumption(Device d, u64 *out) { return numbers(SLOT(d), "energy", out, 1); }
+int nvmlDeviceGetEncoderUtilization(Device d, unsigned *out, unsigned *period) { return *period = 167000, number(SLOT(d), "encoder", out); }
+int nvmlDeviceGetDecoderUtilization(Device d, unsigned *out, unsigned *period) { return *period = 167000, number(SLOT(d), "decoder", out); }
+
+int nvmlDeviceGetUtilizationRates(Device d, unsigned out[2]) {
+    out[1] = nth_number(SLOT(d), "utilization", 1, 0);
+    return number(SLOT(d), "utilization", out);
+}
+
+int nvmlDeviceGetClockInfo(Device d, unsigned clock, unsigned *out) {
+    return clock == 1 ? number(SLOT(d), "sm_clock", out) : clock == 2 ? number(SLOT(d), "memory_clock", out) : NOT_SUPPORTED;
+}
+
 int nvmlDeviceGetCurrentClocksThrottleReasons(Device d, u64 *out) { return numbers(SLOT(d), "throttle", out, 1); }
 
 static void spell(const char *address, Pci *out) {
@@ -171,15 +191,6 @@ int nvmlDeviceGetMigMode(Device d, unsigned *current, unsigned *pending) {
     int code = numbers(SLOT(d), "mig", mode, 2);
     *current = mode[0], *pending = mode[1];
     return code;
-}
-
-int nvmlDeviceGetFieldValues(Device d, int count, Field *fields) {
-    for (int i = 0; i < count; i++) {
-        fields[i].type = 1;
-        const char *key = fields[i].id == RECOVERY_FIELD ? "recovery" : fields[i].id == LINK_COUNT_FIELD ? "nvlink_count" : NULL;
-        fields[i].code = key ? numbers(SLOT(d), key, &fields[i].value, 1) : NOT_SUPPORTED;
-    }
-    return OK;
 }
 
 static int fabric(Device d, Fabric3 *out) {
@@ -259,6 +270,92 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2(Device d, unsigned link, Pci *out) {
     int code = link_end(d, link, end);
     spell(end, out);
     return code ? code : *out->bus_id ? OK : NOT_SUPPORTED;
+}
+
+/* The fields by their ids in nvml.h: the key of each, and which of its numbers it is. */
+enum Scope { CARD, EACH_LINK, RATE_OF_ALL_LINKS };
+static const struct { unsigned id; const char *key; unsigned place; enum Scope scope; } known_fields[] = {
+    {82, "memory_temperature", 0, CARD}, {91, "nvlink_count", 0, CARD}, {230, "recovery", 0, CARD},
+    {38, "nvlink2_errors", 0, CARD}, {45, "nvlink2_errors", 1, CARD}, {52, "nvlink2_errors", 2, CARD}, {59, "nvlink2_errors", 3, CARD},
+    {163, "nvlink4_errors", 0, EACH_LINK}, {161, "nvlink4_errors", 1, EACH_LINK}, {162, "nvlink4_errors", 2, EACH_LINK},
+    {208, "nvlink5_errors", 0, EACH_LINK}, {215, "nvlink5_errors", 1, EACH_LINK},
+    {138, "nvlink_payload", 0, RATE_OF_ALL_LINKS}, {139, "nvlink_payload", 1, RATE_OF_ALL_LINKS},
+};
+
+static int field(Device d, Field *out) {
+    for (size_t i = 0; i < sizeof known_fields / sizeof *known_fields; i++) {
+        if (known_fields[i].id != out->id) continue;
+        char end[32];
+        u64 values[4] = {0};
+        enum Scope scope = known_fields[i].scope;
+        int code = numbers(SLOT(d), known_fields[i].key, values, known_fields[i].place + 1);
+        if (!code && scope == EACH_LINK) code = link_end(d, out->scope, end);
+        if (!code && scope == RATE_OF_ALL_LINKS && out->scope != ~0u) code = INVALID_ARGUMENT;
+        out->value = values[known_fields[i].place] * (scope == RATE_OF_ALL_LINKS ? now_ms() : 1);
+        out->type = out->id == 82 || out->id == 91 || out->id == 230 ? 1 : 3;
+        return code;
+    }
+    return NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetFieldValues(Device d, int count, Field *fields) {
+    for (int i = 0; i < count; i++) fields[i].code = field(d, fields + i);
+    return OK;
+}
+
+int nvmlGpmQueryDeviceSupport(Device d, unsigned out[2]) {
+    out[1] = nth_number(SLOT(d), "activity", 0, 0) != 0;
+    return out[0] == 1 ? fault(SLOT(d), "gpm_support") : 25;
+}
+
+int nvmlGpmSampleAlloc(GpmSample **out) {
+    log_call(DRIVER, "gpm_alloc");
+    *out = calloc(1, sizeof **out);
+    return OK;
+}
+
+int nvmlGpmSampleFree(GpmSample *sample) {
+    log_call(DRIVER, "gpm_free");
+    free(sample);
+    return OK;
+}
+
+static int gpm_sample(int slot, GpmSample *out) {
+    u64 first;
+    int code = numbers(slot, "activity", &first, 1);
+    *out = (GpmSample){slot, now_ms()};
+    return code;
+}
+
+int nvmlGpmSampleGet(Device d, GpmSample *out) { return gpm_sample(SLOT(d), out); }
+
+int nvmlGpmMigSampleGet(Device d, unsigned instance, GpmSample *out) {
+    for (size_t i = 0;; i++) {
+        u64 slice = nth_number(SLOT(d), "slices", i, SLOTS);
+        if (slice == SLOTS) return INVALID_ARGUMENT;
+        if (nth_number(slice, "gi", 0, ~0u) == instance) return gpm_sample(slice, out);
+    }
+}
+
+/* As on a real card, a window under 100 ms gives zeros and a NaN, all with success. */
+int nvmlGpmMetricsGet(GpmRequest *request) {
+    const GpmSample *start = request->start, *end = request->end;
+    if (request->version != 1 || start->slot != end->slot || start->ms > end->ms) return INVALID_ARGUMENT;
+    u64 window = end->ms - start->ms, idle_until = nth_number(end->slot, "idle_until", 0, 0);
+    u64 busy = idle_until < start->ms ? window : idle_until < end->ms ? end->ms - idle_until : 0;
+    size_t count;
+    u64 *activity = list(end->slot, "activity", &count);
+    for (GpmMetric *metric = request->metrics; metric < request->metrics + request->count; metric++) {
+        metric->code = NOT_SUPPORTED;
+        for (size_t i = 0; activity && i + 1 < count; i += 2) {
+            if (activity[i] != metric->id) continue;
+            int is_nan = activity[i + 1] == ~0u || (window < 100 && metric->id == 1);
+            metric->value = is_nan ? NAN : window < 100 ? 0 : (double)activity[i + 1] * busy / window;
+            metric->code = OK;
+        }
+    }
+    free(activity);
+    return fault(end->slot, "gpm_metrics");
 }
 
 int nvmlEventSetCreate(void **set) {

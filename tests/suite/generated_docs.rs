@@ -4,7 +4,7 @@ use strum::VariantArray;
 use topo_exporter::{
     cli::reference,
     model::{Degradation, Reason},
-    render::{causes, metrics},
+    render::{causes, dcgm, metrics},
 };
 
 use crate::support::*;
@@ -12,6 +12,7 @@ use crate::support::*;
 #[test]
 fn the_metric_and_flag_references_are_current() {
     assert_current("docs/metrics.md", &metrics::reference());
+    assert_current("docs/dcgm-fields.md", &dcgm::reference());
     assert_current("docs/reasons.md", &causes::reference());
     assert_current("docs/flags.md", &reference::flags());
 }

@@ -1,6 +1,7 @@
 //! One test program, so that it is linked once. Most tests drive the real binary; see
 //! `docs/development.md`.
 
+mod activity;
 mod agreement;
 mod api;
 mod architecture;
@@ -8,6 +9,7 @@ mod captures;
 mod checks;
 mod claims;
 mod commands;
+mod dcgm;
 mod driver_faults;
 mod generated_docs;
 mod gpu_faults;

@@ -207,7 +207,7 @@ fn taking_evidence_away_never_makes_a_gpu_healthy() {
     proptest!(seeded(5000), |((readings, details, (is_active, xid), end, losses) in cases)| {
         let is_split = readings.is_split();
         let mut sample = Sample { in_host_pid_namespace: true, ..sample(vec![readings]) };
-        let values = <[u64; 4]>::from(details).map(Ok);
+        let values = <[u64; 4]>::from(details).map(DetailValue::Number).map(Ok);
         sample.driver.slots[0].details = Details(Detail::OF_HEALTH.into_iter().zip(values).collect());
         let port = PortId { nic_address: address(9).parse().unwrap(), number: 1 };
         let nic = PciDevice {

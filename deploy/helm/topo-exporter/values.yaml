@@ -9,6 +9,10 @@ imagePullSecrets: []
 # The exporter's settings. Every flag has a variable: --gpu.expected=8 is TOPO_GPU_EXPECTED: 8.
 env: {}
 
+metrics:
+  # Adds dcgm-exporter's series, under the names of its release "4.8", of "4.9", or of both.
+  dcgm: ""
+
 # Asks the kubelet which pod holds each GPU. Its socket needs uid 0; without this the exporter runs as 65534.
 podAttribution:
   enabled: true
@@ -49,7 +53,8 @@ podMonitor:
   enabled: false
   labels: {}
   interval: 15s
-  # As in a PodMonitor's endpoint.
+  # As in a PodMonitor's endpoint. honorLabels decides whether dcgm-exporter's series name their holder in pod or in exported_pod.
+  honorLabels: false
   tlsConfig: {}
   basicAuth: {}
 prometheusRule:

@@ -2,13 +2,13 @@
 //! which is the worker's standard input. Both ends are the same executable, so the format is free
 //! to change.
 
-use std::{ffi::OsString, time::Duration};
+use std::{collections::BTreeMap, ffi::OsString, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Detail, DeviceFile, Evidence, Gap, Identity, LinkEnd, NvmlIndex, NvmlStatus, PciAddress,
-    Reading, Versions, XidChannel,
+    Detail, DetailValue, DeviceFile, Evidence, Gap, Identity, LinkEnd, NvmlIndex, NvmlStatus,
+    PciAddress, Reading, Versions, XidChannel,
 };
 
 /// The first argument that makes the executable a worker.
@@ -50,6 +50,9 @@ pub struct Facts {
     pub nvlinks: Vec<Nvlink>,
     pub pcie_max_width: Option<u64>,
     pub pcie_max_generation: Option<u64>,
+    /// Whether it supports each detail that it has been asked for, in the mode of `is_split`.
+    pub supports: BTreeMap<Detail, bool>,
+    pub is_split: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -84,6 +87,9 @@ pub struct ReadRequest {
     pub identify: Option<Vec<Facts>>,
     /// No report is to be held back, so that the parent knows at which step a crash came.
     pub report_at_once: bool,
+    /// Workers do not last from one sample to the next, so a rate that has no earlier reading is to
+    /// be measured within this task.
+    pub allows_short_window: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -120,10 +126,10 @@ pub enum Progress {
     /// A call has returned. See [`HEARTBEAT`].
     Alive,
     Identified(Identity),
-    Learned(Facts),
+    Learned(Box<Facts>),
     Evidence(Box<Evidence>),
     WatchingXids,
-    Detail(Detail, Reading<u64>),
+    Detail(Detail, Reading<DetailValue>),
     /// The card cannot be read. This ends the task.
     Refused(Gap),
     /// The task has ended without taking all of its steps.
@@ -156,7 +162,7 @@ impl Failure {
 }
 
 pub fn encode(message: &impl Serialize) -> Vec<u8> {
-    let mut line = serde_json::to_vec(message).expect("messages hold no map and no float");
+    let mut line = serde_json::to_vec(message).expect("the keys of every map are names or numbers");
     line.push(b'\n');
     line
 }

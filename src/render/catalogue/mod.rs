@@ -1,6 +1,7 @@
 //! Every metric, declared once. Names, labels and meanings are a contract with users, so they may
 //! be added to and never changed.
 
+mod activity;
 mod availability;
 mod exporter;
 mod health;
@@ -17,6 +18,7 @@ pub fn families() -> impl Iterator<Item = &'static Family> {
         availability::FAMILIES,
         health::FAMILIES,
         readings::FAMILIES,
+        activity::FAMILIES,
         placement::FAMILIES,
         exporter::FAMILIES,
     ]

@@ -14,8 +14,47 @@ pub const FAMILIES: &[Family] = &[
         labels: &[],
         help: "The share of the driver's last sampling period in which a kernel ran.",
         scope: Gpu(|_, gpu, series| {
-            let percent = gpu.details.get(Detail::UtilizationPercent);
-            series.set(percent.map(|percent| percent as f64 / 100.0));
+            series.set(gpu.details.divided(Detail::UtilizationPercent, 100.0));
+        }),
+    },
+    Family {
+        name: "gpu_memory_utilization_ratio",
+        labels: &[],
+        help: "The share of the driver's last sampling period in which memory was read or written.",
+        scope: Gpu(|_, gpu, series| {
+            series.set(gpu.details.divided(Detail::MemoryUtilizationPercent, 100.0));
+        }),
+    },
+    Family {
+        name: "gpu_encoder_utilization_ratio",
+        labels: &[],
+        help: "Utilization of the video encoders.",
+        scope: Gpu(|_, gpu, series| {
+            series.set(
+                gpu.details
+                    .divided(Detail::EncoderUtilizationPercent, 100.0),
+            );
+        }),
+    },
+    Family {
+        name: "gpu_decoder_utilization_ratio",
+        labels: &[],
+        help: "Utilization of the video decoders.",
+        scope: Gpu(|_, gpu, series| {
+            series.set(
+                gpu.details
+                    .divided(Detail::DecoderUtilizationPercent, 100.0),
+            );
+        }),
+    },
+    Family {
+        name: "gpu_clock_hertz",
+        labels: &["clock"],
+        help: "The present frequency of a clock: sm or memory.",
+        scope: Gpu(|_, gpu, series| {
+            let hertz = |detail| Some(gpu.details.get(detail)? * 1_000_000);
+            series.add_if(&[&"sm"], hertz(Detail::SmClockMegahertz));
+            series.add_if(&[&"memory"], hertz(Detail::MemoryClockMegahertz));
         }),
     },
     Family {
@@ -25,19 +64,29 @@ pub const FAMILIES: &[Family] = &[
         scope: Gpu(|_, gpu, series| series.set(gpu.details.get(Detail::TemperatureCelsius))),
     },
     Family {
+        name: "gpu_memory_temperature_celsius",
+        labels: &[],
+        help: "Temperature of the GPU's memory.",
+        scope: Gpu(|_, gpu, series| series.set(gpu.details.get(Detail::MemoryTemperatureCelsius))),
+    },
+    Family {
+        name: "gpu_fan_ratio",
+        labels: &[],
+        help: "The speed that the fan is set to, as a share of its rated speed. It can exceed 1.",
+        scope: Gpu(|_, gpu, series| series.set(gpu.details.divided(Detail::FanPercent, 100.0))),
+    },
+    Family {
         name: "gpu_power_watts",
         labels: &[],
         help: "Power draw.",
-        scope: Gpu(|_, gpu, series| {
-            series.set(gpu.details.get(Detail::PowerMilliwatts).map(watts))
-        }),
+        scope: Gpu(|_, gpu, series| series.set(gpu.details.divided(Detail::PowerMilliwatts, 1e3))),
     },
     Family {
         name: "gpu_power_limit_watts",
         labels: &[],
         help: "The enforced power limit.",
         scope: Gpu(|_, gpu, series| {
-            series.set(gpu.details.get(Detail::PowerLimitMilliwatts).map(watts));
+            series.set(gpu.details.divided(Detail::PowerLimitMilliwatts, 1e3));
         }),
     },
     Family {
@@ -137,7 +186,3 @@ pub const FAMILIES: &[Family] = &[
         }),
     },
 ];
-
-fn watts(milliwatts: u64) -> f64 {
-    milliwatts as f64 / 1e3
-}

@@ -7,7 +7,7 @@ use std::{
 };
 
 use topo_exporter::{
-    model::{Detail, Evidence, Gap, GpuUuid, Identity, NvmlStatus},
+    model::{Detail, DetailValue, Evidence, Gap, GpuUuid, Identity, NvmlStatus},
     read::nvml::{
         protocol::{Facts, Failure, HEARTBEAT, Progress, ReadRequest, Report, Step, TaskId},
         session::Death,
@@ -248,7 +248,7 @@ impl Worker {
                             identity: identity(card),
                             ..Facts::default()
                         };
-                        reports.push(Report::Task(id, Progress::Learned(facts)));
+                        reports.push(Report::Task(id, Progress::Learned(Box::new(facts))));
                     }
                     continue;
                 }
@@ -257,7 +257,8 @@ impl Worker {
                         Step::Evidence => Progress::Evidence(evidence(card, task.began)),
                         Step::WatchXids => Progress::WatchingXids,
                         Step::Detail(detail) => {
-                            Progress::Detail(detail, Ok(task.began.as_micros() as u64))
+                            let value = DetailValue::Number(task.began.as_micros() as u64);
+                            Progress::Detail(detail, Ok(value))
                         }
                     };
                     reports.push(Report::Task(id, progress));

@@ -97,6 +97,7 @@ pub fn run(history: &History, trace: bool) -> Record {
         call_patience: history.timeout,
         refresh_after: REFRESH_AFTER,
         further_steps,
+        will_be_held: history.mode != SessionMode::PerScrape,
     };
     let mut world = World {
         history,

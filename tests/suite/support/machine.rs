@@ -67,11 +67,18 @@ pub fn mig_uuid(slice: usize) -> String {
     format!("MIG-{slice:02x}facade-0000-4000-8000-0123456789ab")
 }
 
+/// A value for each GPM metric that is read, by its id in `nvml.h`.
+pub const ACTIVITY: &str =
+    "activity=1,98,2,95,3,14,5,92,10,16,11,1,12,2,13,3,20,100,21,200,60,3000,61,4000";
+
+pub fn since_boot() -> Duration {
+    clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap().into()
+}
+
 pub fn kernel_record(priority: u32, age: Duration, text: &str) -> String {
     static SEQUENCE: AtomicU64 = AtomicU64::new(0);
     let sequence = SEQUENCE.fetch_add(1, Ordering::Relaxed);
-    let since_boot = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap());
-    let microseconds = (since_boot - age).as_micros();
+    let microseconds = (since_boot() - age).as_micros();
     format!("{priority},{sequence},{microseconds},-;{text}\n SUBSYSTEM=pci\n")
 }
 

@@ -36,11 +36,8 @@ impl Scrape {
     #[track_caller]
     pub fn parse(text: &str) -> Self {
         let series = |line: &str| {
-            let (head, value) = line
-                .strip_prefix("topo_")
-                .unwrap()
-                .rsplit_once(' ')
-                .unwrap();
+            assert!(line.starts_with("topo_") || line.starts_with("DCGM_FI_"));
+            let (head, value) = line.trim_start_matches("topo_").rsplit_once(' ').unwrap();
             let (name, rest) = head.split_once('{').unwrap_or((head, ""));
             (name.to_owned(), labels(rest), value.parse().unwrap())
         };

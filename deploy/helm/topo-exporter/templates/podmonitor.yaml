@@ -26,4 +26,15 @@ spec:
           targetLabel: instance
         - action: labeldrop
           regex: pod
+      {{- if .Values.podMonitor.honorLabels }}
+      honorLabels: true
+      {{- else if .Values.metrics.dcgm }}
+      # Prometheus renames the holder's namespace and container, since the target has those labels. It has no pod.
+      metricRelabelings:
+        - action: replace
+          sourceLabels: [pod]
+          targetLabel: exported_pod
+        - action: labeldrop
+          regex: pod
+      {{- end }}
 {{- end }}

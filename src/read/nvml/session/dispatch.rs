@@ -330,6 +330,7 @@ impl Session {
                 steps,
                 identify,
                 report_at_once,
+                allows_short_window: !self.workers_last,
             }),
         ));
     }

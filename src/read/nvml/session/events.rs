@@ -18,6 +18,8 @@ pub struct Config {
     pub refresh_after: Duration,
     /// What to read of each card after its evidence.
     pub further_steps: Vec<Step>,
+    /// The driver is expected to be held after the first sample.
+    pub will_be_held: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -123,7 +123,7 @@ impl Session {
         match progress {
             Progress::Alive => {}
             Progress::Identified(identity) => self.set_identity(id.card, task.worker, identity),
-            Progress::Learned(facts) => self.remember(facts),
+            Progress::Learned(facts) => self.remember(*facts),
             Progress::Evidence(evidence) => {
                 finish_step(card, &mut task, Step::Evidence);
                 if task.is_current {

@@ -36,6 +36,8 @@ pub struct Session {
     pub(super) stopping: BTreeMap<WorkerId, StoppingWorker>,
     /// A plan has asked for a new shared worker, and none has been spawned since.
     pub(super) needs_renewal: bool,
+    /// The last plan was to hold the driver and to keep its worker.
+    pub(super) workers_last: bool,
     /// Why the driver does not work. This lasts until a start succeeds.
     pub(super) failure: Option<Failure>,
     pub(super) start_backoff: Backoff,
@@ -97,6 +99,7 @@ impl Session {
         let longest_sleep =
             (config.hang_after / 4).clamp(Duration::from_millis(10), Duration::from_secs(1));
         Self {
+            workers_last: config.will_be_held,
             config,
             clock: Clock::new(longest_sleep),
             phase: Phase::BetweenSamples(Plan::Hold),

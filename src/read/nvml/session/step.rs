@@ -124,6 +124,7 @@ impl Session {
     fn end_sample(&mut self, plan: Plan) {
         self.forget_readings();
         self.phase = Phase::BetweenSamples(plan);
+        self.workers_last = plan == Plan::Hold;
         if plan.releases() {
             self.wait = Some(Wait::Exits {
                 patience: USUAL_EXIT_TIME,

@@ -10,10 +10,7 @@ use std::{
     mem,
 };
 
-use nvml_wrapper::{
-    Device, Nvml,
-    error::{NvmlError, nvml_try},
-};
+use nvml_wrapper::{Device, Nvml, error::NvmlError};
 use nvml_wrapper_sys::bindings as sys;
 
 use super::errors::Outcome;
@@ -204,28 +201,6 @@ pub fn compute_mode(device: &Device) -> Outcome<u32> {
     unsafe { get!(device, nvmlDeviceGetComputeMode()) }
 }
 
-/// Reads a field whose value is an unsigned int.
-fn field(device: &Device, id: u32) -> Outcome<u32> {
-    // SAFETY: see the top of this file. The struct holds only numbers, and so does every member of
-    // its union.
-    unsafe {
-        let mut field: sys::nvmlFieldValue_t = mem::zeroed();
-        field.fieldId = id;
-        // A library that does not know the field may leave it untouched.
-        field.nvmlReturn = sys::nvmlReturn_enum_NVML_ERROR_NOT_SUPPORTED;
-        call!(
-            device.nvml(),
-            nvmlDeviceGetFieldValues(device.handle(), 1, &mut field)
-        )?;
-        nvml_try(field.nvmlReturn)?;
-        Ok(field.value.uiVal)
-    }
-}
-
-pub fn recovery_action(device: &Device) -> Outcome<u32> {
-    field(device, sys::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)
-}
-
 pub fn remapped_rows(device: &Device) -> Outcome<RemappedRows> {
     let mut correctable = 0;
     let mut uncorrectable = 0;
@@ -375,8 +350,10 @@ pub fn clock_event_reasons(device: &Device) -> Outcome<u64> {
     unsafe { get!(device, nvmlDeviceGetCurrentClocksEventReasons()) }
 }
 
-pub fn nvlink_count(device: &Device) -> Outcome<u32> {
-    field(device, sys::field_id::NVML_FI_DEV_NVLINK_LINK_COUNT)
+/// nvml-wrapper has only the call for one of several fans, which refuses a card that has none.
+pub fn fan_percent(device: &Device) -> Outcome<u32> {
+    // SAFETY: see the top of this file.
+    unsafe { get!(device, nvmlDeviceGetFanSpeed()) }
 }
 
 /// Returns `None` if the card has no link with a number that high.

@@ -1,11 +1,12 @@
 //! Reads what a card's verdict needs.
 
 use nvml_wrapper::{Device, error::NvmlError};
+use nvml_wrapper_sys::bindings::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
 
 use super::{
     calls::{self, ListVersion, Listing, ProcessList, Text},
     errors::{Outcome, missing_if_unsupported, unsupported_if_no_such_index},
-    fabric,
+    fabric, fields,
     library::Library,
     probe::Probe,
 };
@@ -119,7 +120,8 @@ impl EvidenceReader<'_> {
     }
 
     fn recovery_action(&self) -> Reading<RecoveryAction> {
-        let mut outcome = self.probe.raw_call(|| calls::recovery_action(self.device));
+        let read = || fields::read_one(self.device, NVML_FI_DEV_GET_GPU_RECOVERY_ACTION);
+        let mut outcome = self.probe.raw_call(read);
         // To a driver that does not have the field, its id is an index past the end of its table.
         let branch = self.library.driver_branch();
         if branch.is_some_and(|branch| branch < RECOVERY_ACTION_BRANCH) {

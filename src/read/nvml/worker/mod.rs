@@ -2,20 +2,26 @@
 //! One thread always listens and makes no call, so the worker always hears its parent.
 
 mod calls;
+mod card;
 mod crash;
 mod details;
 mod device_files;
 mod errors;
 mod evidence;
 mod fabric;
+mod fields;
+mod gpm;
 mod identity;
 mod library;
 mod listen;
+mod nvlink_counters;
 mod nvlinks;
 mod parent;
 mod probe;
+mod profile;
 mod task;
 mod threads;
+mod window;
 mod xids;
 
 pub use listen::main;

@@ -1,8 +1,9 @@
 //! Finds a card's NVLinks, and reads which of them are up.
 
 use nvml_wrapper::Device;
+use nvml_wrapper_sys::bindings::field_id::NVML_FI_DEV_NVLINK_LINK_COUNT;
 
-use super::{calls, errors::unsupported_if_no_such_index, probe::Probe};
+use super::{calls, errors::unsupported_if_no_such_index, fields, probe::Probe};
 use crate::{
     model::{Gap, LinkEnd, Reading},
     read::nvml::protocol::Nvlink,
@@ -44,7 +45,8 @@ pub fn discover(device: &Device, probe: &Probe) -> Reading<Vec<Nvlink>> {
 }
 
 fn count(device: &Device, probe: &Probe) -> u32 {
-    probe.call(|| calls::nvlink_count(device)).unwrap_or(0)
+    let read = || fields::read_one(device, NVML_FI_DEV_NVLINK_LINK_COUNT);
+    probe.call(read).map_or(0, |count| count as u32)
 }
 
 /// Reads the state of each known link. The far end is asked only of a link that has come up.

@@ -27,6 +27,7 @@ pub type Version<'a, T> = &'a dyn Fn() -> Outcome<T>;
 pub struct Probe {
     task: TaskId,
     report_at_once: bool,
+    allows_short_window: bool,
     cancelled: Arc<AtomicBool>,
     /// A cancellation makes the calls that follow fail without being made.
     skips_calls_when_cancelled: Cell<bool>,
@@ -41,6 +42,7 @@ impl Probe {
         Self {
             task: request.task,
             report_at_once: request.report_at_once,
+            allows_short_window: request.allows_short_window,
             cancelled,
             skips_calls_when_cancelled: Cell::new(false),
             last_report: Cell::new(Instant::now()),
@@ -51,7 +53,8 @@ impl Probe {
     }
 
     pub fn report(&self, progress: Progress) {
-        let may_wait = matches!(progress, Progress::Detail(..)) && !self.report_at_once;
+        let may_wait =
+            matches!(progress, Progress::Detail(..) | Progress::Learned(_)) && !self.report_at_once;
         let report = Report::Task(self.task, progress);
         if may_wait {
             parent::report_soon(report);
@@ -59,6 +62,18 @@ impl Probe {
             parent::report(report);
         }
         self.last_report.set(Instant::now());
+    }
+
+    /// Tells the parent that no call is stuck, unless it has just heard from this task.
+    pub fn report_being_alive(&self) {
+        if self.last_report.get().elapsed() >= HEARTBEAT {
+            self.report(Progress::Alive);
+        }
+    }
+
+    /// See [`ReadRequest::allows_short_window`].
+    pub fn allows_short_window(&self) -> bool {
+        self.allows_short_window
     }
 
     pub fn is_cancelled(&self) -> bool {
@@ -94,9 +109,7 @@ impl Probe {
             return Err(NvmlError::Timeout);
         }
         let outcome = call();
-        if self.last_report.get().elapsed() >= HEARTBEAT {
-            self.report(Progress::Alive);
-        }
+        self.report_being_alive();
         outcome
     }
 

@@ -8,18 +8,16 @@ use std::{
 use nvml_wrapper::Device;
 
 use super::{
-    calls, details,
+    card::IdentifiedCard,
     errors::unsupported_if_no_such_index,
-    evidence::{Capabilities, EvidenceReader},
     identity::{self, Completeness},
     library::Library,
-    nvlinks,
     parent::{self, lock},
     probe::Probe,
     xids::XidWatch,
 };
 use crate::{
-    model::{Detail, Gap, LinkEnd, NvmlIndex, Reading},
+    model::{Gap, NvmlIndex},
     read::nvml::protocol::{Facts, Failure, Progress, ReadRequest, Report, Step},
 };
 
@@ -29,17 +27,6 @@ pub struct Cards {
     pub xids: XidWatch,
 
     known: Mutex<BTreeMap<NvmlIndex, Arc<IdentifiedCard>>>,
-}
-
-/// A card that this worker has identified. Its locks are never held during a call, because another
-/// task of the same card may be running.
-struct IdentifiedCard {
-    device: Device<'static>,
-    completeness: Completeness,
-    facts: Mutex<Facts>,
-    capabilities: Mutex<Capabilities>,
-    /// No link was found. That is not among the facts, because MIG mode hides a card's links.
-    lacks_nvlinks: Mutex<bool>,
 }
 
 /// Why a task ends before its last step.
@@ -77,10 +64,14 @@ impl Cards {
                 return Err(Interruption::Cancelled);
             }
             let result = match step {
-                Step::Evidence => self.read_evidence(&card, probe),
+                Step::Evidence => {
+                    let evidence = card.read_evidence(&self.library, probe);
+                    evidence.map(|evidence| Progress::Evidence(Box::new(evidence)))
+                }
                 Step::WatchXids => Some(self.watch_xids(&card, probe)),
                 Step::Detail(detail) => {
-                    Some(Progress::Detail(*detail, card.read_detail(*detail, probe)))
+                    let value = card.read_detail(*detail, &self.library, probe);
+                    Some(Progress::Detail(*detail, value))
                 }
             };
             check_for_loss(probe)?;
@@ -114,12 +105,10 @@ impl Cards {
         let device = device.map_err(Interruption::Refused)?;
 
         if let Some(card) = known
-            && calls::handle_id(&card.device) == calls::handle_id(&device)
-            && card.completeness != Completeness::Partial
+            && card.is_known_by(&device)
         {
             if request.identify.is_some() {
-                let identity = lock(&card.facts).identity.clone();
-                probe.report(Progress::Identified(identity));
+                probe.report(Progress::Identified(card.identity()));
             }
             return Ok(card);
         }
@@ -139,87 +128,20 @@ impl Cards {
         if let Ok((facts, completeness)) = &identified {
             probe.report(Progress::Identified(facts.identity.clone()));
             if *completeness == Completeness::Whole && !remembered.contains(facts) {
-                probe.report(Progress::Learned(facts.clone()));
+                probe.report(Progress::Learned(Box::new(facts.clone())));
             }
         }
         check_for_loss(probe)?;
         let (facts, completeness) = identified.map_err(Interruption::Refused)?;
-        Ok(IdentifiedCard {
-            device,
-            completeness,
-            facts: Mutex::new(facts),
-            capabilities: Mutex::default(),
-            lacks_nvlinks: Mutex::new(false),
-        })
-    }
-
-    /// Returns `None` if the task was cancelled meanwhile.
-    fn read_evidence(&self, card: &IdentifiedCard, probe: &Probe) -> Option<Progress> {
-        let nvlinks = card.read_nvlinks(probe)?;
-        let reader = EvidenceReader {
-            library: &self.library,
-            device: &card.device,
-            probe,
-        };
-        let mut capabilities = *lock(&card.capabilities);
-        let evidence = probe.unless_cancelled(|| reader.read(&mut capabilities, nvlinks));
-        *lock(&card.capabilities) = capabilities;
-        Some(Progress::Evidence(Box::new(evidence?)))
+        Ok(IdentifiedCard::new(device, facts, completeness))
     }
 
     fn watch_xids(&'static self, card: &IdentifiedCard, probe: &Probe) -> Progress {
-        let identity = lock(&card.facts).identity.clone();
+        let identity = card.identity();
         if identity.uuid.is_some() {
             self.xids.add(&card.device, identity, probe);
         }
         Progress::WatchingXids
-    }
-}
-
-impl IdentifiedCard {
-    /// Returns `None` if the task was cancelled meanwhile.
-    fn read_nvlinks(&self, probe: &Probe) -> Option<Reading<Vec<LinkEnd>>> {
-        if *lock(&self.lacks_nvlinks) {
-            return Some(Err(Gap::Unsupported));
-        }
-        let mut links = lock(&self.facts).nvlinks.clone();
-        let outcome = if links.is_empty() {
-            nvlinks::discover(&self.device, probe).map(|found| links = found)
-        } else {
-            probe.unless_cancelled(|| nvlinks::refresh(&self.device, probe, &mut links))?
-        };
-        if let Err(gap) = outcome {
-            return Some(Err(gap));
-        }
-        *lock(&self.lacks_nvlinks) = links.is_empty();
-        let far_ends = nvlinks::far_ends(&links);
-        self.update_facts(probe, |facts| facts.nvlinks = links);
-        Some(far_ends)
-    }
-
-    fn read_detail(&self, detail: Detail, probe: &Probe) -> Reading<u64> {
-        if let Some(Some(value)) = details::place_among_facts(detail, &mut lock(&self.facts)) {
-            return Ok(*value);
-        }
-        let value = details::read(detail, &self.device, probe)?;
-        if details::place_among_facts(detail, &mut lock(&self.facts)).is_some() {
-            self.update_facts(probe, |facts| {
-                if let Some(place) = details::place_among_facts(detail, facts) {
-                    *place = Some(value);
-                }
-            });
-        }
-        Ok(value)
-    }
-
-    /// Changes the facts, and tells the parent if they are different for that.
-    fn update_facts(&self, probe: &Probe, change: impl FnOnce(&mut Facts)) {
-        let mut facts = lock(&self.facts);
-        let before = facts.clone();
-        change(&mut facts);
-        if *facts != before && self.completeness == Completeness::Whole {
-            probe.report(Progress::Learned(facts.clone()));
-        }
     }
 }
 

@@ -1,0 +1,147 @@
+//! The readings of a card that do not decide whether it can take a job.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use strum::VariantArray;
+
+use super::{Gap, Profile, Reading};
+
+/// Each is read and reported by itself, in this order, so that one which is late or fails costs no
+/// other.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, VariantArray, Serialize, Deserialize,
+)]
+pub enum Detail {
+    /// The bits are those of [`THROTTLE_REASONS`].
+    ThrottleBits,
+    EccUncorrectable,
+    PcieWidth,
+    PcieGeneration,
+    UtilizationPercent,
+    TemperatureCelsius,
+    PowerMilliwatts,
+    PowerLimitMilliwatts,
+    PersistenceEnabled,
+    EccCorrectable,
+    PcieMaxWidth,
+    PcieMaxGeneration,
+    SmClockMegahertz,
+    MemoryClockMegahertz,
+    MemoryTemperatureCelsius,
+    FanPercent,
+    MemoryUtilizationPercent,
+    EncoderUtilizationPercent,
+    DecoderUtilizationPercent,
+    PcieReplays,
+    EnergyMillijoules,
+    NvlinkCrcErrors,
+    NvlinkReplays,
+    NvlinkRecoveries,
+    NvlinkReceiveErrors,
+    /// The payload of both directions. Only dcgm-exporter's names have this.
+    NvlinkBytesPerSecond,
+    Profile,
+}
+
+impl Detail {
+    /// The details that show a degradation. Every subcommand reads these, before any other.
+    pub const OF_HEALTH: [Self; 4] = [
+        Self::ThrottleBits,
+        Self::EccUncorrectable,
+        Self::PcieWidth,
+        Self::PcieGeneration,
+    ];
+
+    pub fn is_about_nvlinks(self) -> bool {
+        matches!(
+            self,
+            Self::NvlinkCrcErrors
+                | Self::NvlinkReplays
+                | Self::NvlinkRecoveries
+                | Self::NvlinkReceiveErrors
+                | Self::NvlinkBytesPerSecond
+        )
+    }
+}
+
+/// Which of the details that take the driver long are read.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Collectors {
+    pub counters: bool,
+    pub profiling: bool,
+    pub nvlink_payload: bool,
+}
+
+impl Collectors {
+    pub fn allow(self, detail: Detail) -> bool {
+        match detail {
+            Detail::Profile => self.profiling,
+            Detail::NvlinkBytesPerSecond => self.nvlink_payload,
+            Detail::PcieReplays | Detail::EnergyMillijoules => self.counters,
+            other => self.counters || !other.is_about_nvlinks(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum DetailValue {
+    Number(u64),
+    Profile(Profile),
+}
+
+/// The details of one card that have arrived in this sample.
+#[derive(Clone, Debug, Default)]
+pub struct Details(pub BTreeMap<Detail, Reading<DetailValue>>);
+
+impl Details {
+    pub fn get(&self, detail: Detail) -> Option<u64> {
+        match self.0.get(&detail)? {
+            Ok(DetailValue::Number(number)) => Some(*number),
+            _ => None,
+        }
+    }
+
+    /// Returns a number in another unit, of which one is `divisor` of the detail's own.
+    pub fn divided(&self, detail: Detail, divisor: f64) -> Option<f64> {
+        Some(self.get(detail)? as f64 / divisor)
+    }
+
+    pub fn profile(&self) -> Option<&Profile> {
+        match self.0.get(&Detail::Profile)? {
+            Ok(DetailValue::Profile(profile)) => Some(profile),
+            _ => None,
+        }
+    }
+
+    /// Returns why a detail has no value. One that has not arrived is late.
+    pub fn gap(&self, detail: Detail) -> Option<&Gap> {
+        match self.0.get(&detail) {
+            Some(reading) => reading.as_ref().err(),
+            None => Some(&Gap::Late),
+        }
+    }
+
+    /// Returns the errors that say that the card is faulty.
+    pub fn alarms(&self) -> impl Iterator<Item = &Gap> {
+        let gaps = self.0.values().filter_map(|value| value.as_ref().err());
+        gaps.filter(|gap| gap.is_alarm())
+    }
+}
+
+pub const THROTTLE_IDLE: u64 = 0x1;
+pub const THROTTLE_SW_THERMAL: u64 = 0x20;
+pub const THROTTLE_HW_THERMAL: u64 = 0x40;
+pub const THROTTLE_POWER_BRAKE: u64 = 0x80;
+
+/// NVML's reasons for holding clocks down, apart from being idle.
+pub const THROTTLE_REASONS: [(u64, &str); 8] = [
+    (0x2, "application_clocks"),
+    (0x4, "sw_power_cap"),
+    (0x8, "hw_slowdown"),
+    (0x10, "sync_boost"),
+    (THROTTLE_SW_THERMAL, "sw_thermal_slowdown"),
+    (THROTTLE_HW_THERMAL, "hw_thermal_slowdown"),
+    (THROTTLE_POWER_BRAKE, "hw_power_brake"),
+    (0x100, "display_clocks"),
+];

@@ -1,0 +1,279 @@
+//! Every field of dcgm-exporter that is served, declared once.
+
+use std::convert::identity;
+
+use super::field::{Field, Name, Source, Unit};
+use crate::{
+    model::{Detail, ProfileMetric},
+    render::encoder::Kind,
+};
+
+const NUMBER: Unit = unit("", identity);
+const CELSIUS: Unit = unit("degrees Celsius", identity);
+const MEGAHERTZ: Unit = unit("MHz", identity);
+const HERTZ: Unit = unit("Hz", |megahertz| megahertz * 1e6);
+const WATTS: Unit = unit("W", |milliwatts| milliwatts / 1e3);
+const MILLIJOULES: Unit = unit("mJ", identity);
+const JOULES: Unit = unit("J", |millijoules| millijoules / 1e3);
+const PERCENT: Unit = unit("percent", identity);
+const RATIO: Unit = unit("ratio", identity);
+const RATIO_FROM_PERCENT: Unit = unit("ratio", |percent| percent / 100.0);
+const BYTES: Unit = unit("bytes", identity);
+const MEBIBYTES: Unit = unit("MiB", |bytes| (bytes / 1024.0 / 1024.0).floor());
+const BYTES_PER_SECOND: Unit = unit("bytes a second", identity);
+const THOUSAND_KIBIBYTES_PER_SECOND: Unit =
+    unit("1000 KiB a second", |bytes| (bytes / 1024.0 / 1e3).floor());
+
+const fn unit(name: &'static str, convert: fn(f64) -> f64) -> Unit {
+    Unit { name, convert }
+}
+
+const fn gauge(name: &'static str, unit: Unit) -> Name {
+    let kind = Kind::Gauge;
+    Name { name, kind, unit }
+}
+
+const fn counter(name: &'static str, unit: Unit) -> Name {
+    let kind = Kind::Counter;
+    Name { name, kind, unit }
+}
+
+pub const FIELDS: &[Field] = &[
+    Field {
+        in_4_8: gauge("DCGM_FI_DEV_SM_CLOCK", MEGAHERTZ),
+        in_4_9: gauge("DCGM_FI_DEV_SM_CLOCK_HERTZ", HERTZ),
+        source: Source::OfCard(Detail::SmClockMegahertz),
+        help: "Clock of the SMs",
+        equivalent: r#"topo_gpu_clock_hertz{clock="sm"}"#,
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_DEV_MEM_CLOCK", MEGAHERTZ),
+        in_4_9: gauge("DCGM_FI_DEV_MEMORY_CLOCK_HERTZ", HERTZ),
+        source: Source::OfCard(Detail::MemoryClockMegahertz),
+        help: "Clock of the memory",
+        equivalent: r#"topo_gpu_clock_hertz{clock="memory"}"#,
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_DEV_MEMORY_TEMP", CELSIUS),
+        in_4_9: gauge("DCGM_FI_DEV_MEMORY_TEMP_CELSIUS", CELSIUS),
+        source: Source::OfCard(Detail::MemoryTemperatureCelsius),
+        help: "Temperature of the memory",
+        equivalent: "topo_gpu_memory_temperature_celsius",
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_DEV_GPU_TEMP", CELSIUS),
+        in_4_9: gauge("DCGM_FI_DEV_GPU_TEMP_CELSIUS", CELSIUS),
+        source: Source::OfCard(Detail::TemperatureCelsius),
+        help: "Temperature of the GPU die",
+        equivalent: "topo_gpu_temperature_celsius",
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_DEV_POWER_USAGE", WATTS),
+        in_4_9: gauge("DCGM_FI_DEV_BOARD_POWER_WATTS", WATTS),
+        source: Source::OfCard(Detail::PowerMilliwatts),
+        help: "Power that the card draws",
+        equivalent: "topo_gpu_power_watts",
+    },
+    Field {
+        in_4_8: counter("DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", MILLIJOULES),
+        in_4_9: counter("DCGM_FI_DEV_GPU_ENERGY_JOULES_TOTAL", JOULES),
+        source: Source::OfCard(Detail::EnergyMillijoules),
+        help: "Energy used since the driver was loaded",
+        equivalent: "topo_gpu_energy_joules_total",
+    },
+    Field {
+        in_4_8: counter("DCGM_FI_DEV_PCIE_REPLAY_COUNTER", NUMBER),
+        in_4_9: counter("DCGM_FI_DEV_PCIE_REPLAY_TOTAL", NUMBER),
+        source: Source::OfCard(Detail::PcieReplays),
+        help: "PCIe packets that had to be sent again",
+        equivalent: "topo_gpu_pcie_replays_total",
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_DEV_GPU_UTIL", PERCENT),
+        in_4_9: gauge("DCGM_FI_DEV_GPU_UTIL_RATIO", RATIO_FROM_PERCENT),
+        source: Source::Utilization(Detail::UtilizationPercent),
+        help: "Time in which a kernel ran",
+        equivalent: "topo_gpu_utilization_ratio",
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_DEV_MEM_COPY_UTIL", PERCENT),
+        in_4_9: gauge("DCGM_FI_DEV_MEMORY_UTIL_RATIO", RATIO_FROM_PERCENT),
+        source: Source::Utilization(Detail::MemoryUtilizationPercent),
+        help: "Time in which memory was read or written",
+        equivalent: "topo_gpu_memory_utilization_ratio",
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_DEV_ENC_UTIL", PERCENT),
+        in_4_9: gauge("DCGM_FI_DEV_ENC_UTIL_RATIO", RATIO_FROM_PERCENT),
+        source: Source::Utilization(Detail::EncoderUtilizationPercent),
+        help: "Utilization of the video encoders",
+        equivalent: "topo_gpu_encoder_utilization_ratio",
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_DEV_DEC_UTIL", PERCENT),
+        in_4_9: gauge("DCGM_FI_DEV_DEC_UTIL_RATIO", RATIO_FROM_PERCENT),
+        source: Source::Utilization(Detail::DecoderUtilizationPercent),
+        help: "Utilization of the video decoders",
+        equivalent: "topo_gpu_decoder_utilization_ratio",
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_DEV_XID_ERRORS", NUMBER),
+        in_4_9: gauge("DCGM_FI_DEV_XID_ERROR", NUMBER),
+        source: Source::LastXid,
+        help: "The code of the last Xid of this boot",
+        equivalent: "topo_gpu_xid_errors_total",
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_DEV_FB_FREE", MEBIBYTES),
+        in_4_9: gauge("DCGM_FI_DEV_FB_FREE_BYTES", BYTES),
+        source: Source::Memory(|memory| Some(memory.free_bytes)),
+        help: "Memory that can be allocated",
+        equivalent: "topo_gpu_memory_free_bytes",
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_DEV_FB_USED", MEBIBYTES),
+        in_4_9: gauge("DCGM_FI_DEV_FB_USED_BYTES", BYTES),
+        source: Source::Memory(|memory| Some(memory.used_bytes)),
+        help: "Memory in use",
+        equivalent: "topo_gpu_memory_used_bytes",
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_DEV_FB_RESERVED", MEBIBYTES),
+        in_4_9: gauge("DCGM_FI_DEV_FB_RESERVED_BYTES", BYTES),
+        source: Source::Memory(|memory| memory.reserved_bytes),
+        help: "Memory that the driver reserves",
+        equivalent: "topo_gpu_memory_reserved_bytes",
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_DEV_FB_TOTAL", MEBIBYTES),
+        in_4_9: gauge("DCGM_FI_DEV_FB_CAPACITY_BYTES", BYTES),
+        source: Source::Memory(|memory| Some(memory.total_bytes)),
+        help: "All memory",
+        equivalent: "topo_gpu_memory_total_bytes",
+    },
+    Field {
+        in_4_8: counter(
+            "DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL",
+            THOUSAND_KIBIBYTES_PER_SECOND,
+        ),
+        in_4_9: gauge(
+            "DCGM_FI_DEV_NVLINK_THROUGHPUT_BYTES_PER_SECOND",
+            BYTES_PER_SECOND,
+        ),
+        source: Source::OfCard(Detail::NvlinkBytesPerSecond),
+        help: "Rate of the payload over all NVLinks, in both directions",
+        equivalent: "topo_gpu_nvlink_bytes_per_second",
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_DEV_VGPU_LICENSE_STATUS", NUMBER),
+        in_4_9: gauge("DCGM_FI_DEV_VGPU_LICENSE_STATUS", NUMBER),
+        source: Source::Licence,
+        help: "1 for a vGPU that has a licence",
+        equivalent: r#"topo_gpu_unavailable_reason{reason="unlicensed"}"#,
+    },
+    Field {
+        in_4_8: counter("DCGM_FI_DEV_UNCORRECTABLE_REMAPPED_ROWS", NUMBER),
+        in_4_9: counter("DCGM_FI_DEV_ROW_REMAP_UNCORRECTABLE_TOTAL", NUMBER),
+        source: Source::RemappedRows(|rows| rows.uncorrectable),
+        help: "Memory rows remapped after an uncorrectable error",
+        equivalent: r#"topo_gpu_remapped_rows_total{error="uncorrectable"}"#,
+    },
+    Field {
+        in_4_8: counter("DCGM_FI_DEV_CORRECTABLE_REMAPPED_ROWS", NUMBER),
+        in_4_9: counter("DCGM_FI_DEV_ROW_REMAP_CORRECTABLE_TOTAL", NUMBER),
+        source: Source::RemappedRows(|rows| rows.correctable),
+        help: "Memory rows remapped after correctable errors",
+        equivalent: r#"topo_gpu_remapped_rows_total{error="correctable"}"#,
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_DEV_ROW_REMAP_FAILURE", NUMBER),
+        in_4_9: gauge("DCGM_FI_DEV_ROW_REMAP_FAILED", NUMBER),
+        source: Source::RemappedRows(|rows| rows.failed.into()),
+        help: "1 if a memory row could not be remapped",
+        equivalent: r#"topo_gpu_remedy_info{remedy="replace"}"#,
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_PROF_GR_ENGINE_ACTIVE", RATIO),
+        in_4_9: gauge("DCGM_FI_PROF_GR_ENGINE_UTIL_RATIO", RATIO),
+        source: Source::Profile(ProfileMetric::Graphics),
+        help: "Time in which any job was active",
+        equivalent: r#"topo_gpu_active_ratio{unit="graphics"}"#,
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_PROF_SM_ACTIVE", RATIO),
+        in_4_9: gauge("DCGM_FI_PROF_SM_UTIL_RATIO", RATIO),
+        source: Source::Profile(ProfileMetric::Sm),
+        help: "How busy the SMs were",
+        equivalent: r#"topo_gpu_active_ratio{unit="sm"}"#,
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_PROF_SM_OCCUPANCY", RATIO),
+        in_4_9: gauge("DCGM_FI_PROF_SM_OCCUPANCY_RATIO", RATIO),
+        source: Source::Profile(ProfileMetric::Occupancy),
+        help: "Active warps, of the most that the SMs can hold",
+        equivalent: "topo_gpu_occupancy_ratio",
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_PROF_PIPE_TENSOR_ACTIVE", RATIO),
+        in_4_9: gauge("DCGM_FI_PROF_TENSOR_UTIL_RATIO", RATIO),
+        source: Source::Profile(ProfileMetric::Tensor),
+        help: "How busy the tensor cores were",
+        equivalent: r#"topo_gpu_active_ratio{unit="tensor"}"#,
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_PROF_DRAM_ACTIVE", RATIO),
+        in_4_9: gauge("DCGM_FI_PROF_DRAM_UTIL_RATIO", RATIO),
+        source: Source::Profile(ProfileMetric::Dram),
+        help: "Memory bandwidth in use",
+        equivalent: r#"topo_gpu_active_ratio{unit="dram"}"#,
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_PROF_PIPE_FP64_ACTIVE", RATIO),
+        in_4_9: gauge("DCGM_FI_PROF_FP64_UTIL_RATIO", RATIO),
+        source: Source::Profile(ProfileMetric::Fp64),
+        help: "How busy the FP64 units were",
+        equivalent: r#"topo_gpu_active_ratio{unit="fp64"}"#,
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_PROF_PIPE_FP32_ACTIVE", RATIO),
+        in_4_9: gauge("DCGM_FI_PROF_FP32_UTIL_RATIO", RATIO),
+        source: Source::Profile(ProfileMetric::Fp32),
+        help: "How busy the FP32 units were",
+        equivalent: r#"topo_gpu_active_ratio{unit="fp32"}"#,
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_PROF_PIPE_FP16_ACTIVE", RATIO),
+        in_4_9: gauge("DCGM_FI_PROF_FP16_UTIL_RATIO", RATIO),
+        source: Source::Profile(ProfileMetric::Fp16),
+        help: "How busy the FP16 units were",
+        equivalent: r#"topo_gpu_active_ratio{unit="fp16"}"#,
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_PROF_PCIE_TX_BYTES", BYTES_PER_SECOND),
+        in_4_9: gauge("DCGM_FI_PROF_PCIE_TX_BYTES", BYTES_PER_SECOND),
+        source: Source::Profile(ProfileMetric::PcieTransmit),
+        help: "Traffic that the GPU sent over PCIe",
+        equivalent: r#"topo_gpu_pcie_bytes_per_second{direction="transmit"}"#,
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_PROF_PCIE_RX_BYTES", BYTES_PER_SECOND),
+        in_4_9: gauge("DCGM_FI_PROF_PCIE_RX_BYTES", BYTES_PER_SECOND),
+        source: Source::Profile(ProfileMetric::PcieReceive),
+        help: "Traffic that the GPU received over PCIe",
+        equivalent: r#"topo_gpu_pcie_bytes_per_second{direction="receive"}"#,
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_PROF_NVLINK_TX_BYTES", BYTES_PER_SECOND),
+        in_4_9: gauge("DCGM_FI_PROF_NVLINK_TX_BYTES", BYTES_PER_SECOND),
+        source: Source::Profile(ProfileMetric::NvlinkTransmit),
+        help: "Traffic that the GPU sent over NVLink",
+        equivalent: r#"topo_gpu_nvlink_bytes_per_second{direction="transmit"}"#,
+    },
+    Field {
+        in_4_8: gauge("DCGM_FI_PROF_NVLINK_RX_BYTES", BYTES_PER_SECOND),
+        in_4_9: gauge("DCGM_FI_PROF_NVLINK_RX_BYTES", BYTES_PER_SECOND),
+        source: Source::Profile(ProfileMetric::NvlinkReceive),
+        help: "Traffic that the GPU received over NVLink",
+        equivalent: r#"topo_gpu_nvlink_bytes_per_second{direction="receive"}"#,
+    },
+];

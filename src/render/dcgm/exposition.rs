@@ -1,0 +1,120 @@
+//! Gives each field its series, with dcgm-exporter's labels in its order.
+
+use prometheus::proto::Metric;
+
+use super::{
+    catalogue::FIELDS,
+    device::Device,
+    field::{Field, Naming, Source},
+    xid_messages,
+};
+use crate::{
+    model::{PciAddress, Scheduler, Snapshot, Workload},
+    render::{encoder, text::or_empty},
+};
+
+pub struct Options {
+    pub namings: &'static [Naming],
+    /// The name of the node.
+    pub host: String,
+}
+
+type Labels = Vec<(&'static str, String)>;
+
+pub fn append(text: &mut String, snapshot: &Snapshot, options: &Options) {
+    let devices: Vec<Device> = snapshot.gpus.iter().flat_map(Device::all_of).collect();
+    let versions = snapshot.sample.driver.versions.as_ref();
+    let driver = or_empty(versions.and_then(|versions| versions.driver.as_ref()));
+    for field in FIELDS {
+        // A name that both releases have comes once, with the labels of both.
+        let has_same_name = |a: &Naming, b: &Naming| field.name(*a).name == field.name(*b).name;
+        for namings in options.namings.chunk_by(has_same_name) {
+            let of_machine = machine_labels(namings, &options.host, &driver);
+            let mut series = Vec::new();
+            for device in &devices {
+                series.extend(series_of(field, namings[0], device, &of_machine));
+            }
+            let name = field.name(namings[0]);
+            let help = match name.unit.name {
+                "" => format!("{}.", field.help),
+                unit => format!("{} ({unit}).", field.help),
+            };
+            encoder::append_family(text, name.name.into(), &help, name.kind, series);
+        }
+    }
+}
+
+fn series_of(field: &Field, naming: Naming, device: &Device, of_machine: &Labels) -> Vec<Metric> {
+    let Some(value) = field.source.value(device) else {
+        return Vec::new();
+    };
+    let mut holders: Vec<Option<&Workload>> = device.holders.iter().copied().map(Some).collect();
+    if holders.is_empty() || (holders.len() > 1 && !field.source.is_repeated_for_each_holder()) {
+        holders = vec![None];
+    }
+    let name = field.name(naming);
+    let mut series = Vec::new();
+    for holder in holders {
+        let mut attributes = holder.map(holder_labels).unwrap_or_default();
+        if let (Source::LastXid, Some(code)) = (&field.source, device.last_xid()) {
+            attributes.push(("err_code", code.to_string()));
+            attributes.push(("err_msg", xid_messages::message(code).into()));
+        }
+        attributes.sort();
+        let mut labels = device_labels(device);
+        labels.extend(of_machine.iter().cloned().chain(attributes));
+        labels.retain(|(_, value)| !value.is_empty());
+        let value = (name.unit.convert)(value);
+        series.push(encoder::series(name.kind, labels.into_iter(), value));
+    }
+    series
+}
+
+fn device_labels(device: &Device) -> Labels {
+    let (index, identity) = (device.gpu.index, &device.gpu.identity);
+    let instance_id = device.instance.and_then(|it| it.readings.gpu_instance);
+    vec![
+        ("gpu", or_empty(index)),
+        ("UUID", or_empty(identity.uuid.as_ref())),
+        ("pci_bus_id", or_empty(identity.address.map(as_nvml_spells))),
+        // This is the index, although the device file is named by the minor.
+        ("device", or_empty(index.map(|it| format!("nvidia{it}")))),
+        ("modelName", or_empty(identity.model.as_ref())),
+        ("GPU_I_PROFILE", or_empty(device.instance_profile())),
+        ("GPU_I_ID", or_empty(instance_id)),
+    ]
+}
+
+fn as_nvml_spells(address: PciAddress) -> String {
+    let PciAddress {
+        domain,
+        bus,
+        device,
+        function,
+    } = address;
+    format!("{domain:08X}:{bus:02X}:{device:02X}.{function:X}")
+}
+
+fn machine_labels(namings: &[Naming], host: &str, driver: &str) -> Labels {
+    let mut labels = Labels::new();
+    for naming in namings {
+        let (host_label, driver_label) = match naming {
+            Naming::V4_8 => ("Hostname", "DCGM_FI_DRIVER_VERSION"),
+            Naming::V4_9 => ("hostname", "DCGM_FI_SYSTEM_DRIVER_VERSION"),
+        };
+        labels.push((host_label, host.into()));
+        labels.push((driver_label, driver.into()));
+    }
+    labels
+}
+
+fn holder_labels(holder: &Workload) -> Labels {
+    match holder.scheduler {
+        Scheduler::Kubernetes => vec![
+            ("container", holder.container.clone()),
+            ("namespace", holder.namespace.clone()),
+            ("pod", holder.name.clone()),
+        ],
+        Scheduler::Slurm => vec![("hpc_job", holder.name.clone())],
+    }
+}

@@ -1,0 +1,14 @@
+//! dcgm-exporter's series, with its names, units, types and labels.
+
+mod catalogue;
+mod device;
+mod exposition;
+mod field;
+mod reference;
+mod xid_messages;
+
+pub use {
+    exposition::{Options, append},
+    field::Naming,
+    reference::reference,
+};

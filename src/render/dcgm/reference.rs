@@ -1,0 +1,61 @@
+//! The reference page of dcgm-exporter's fields.
+
+use super::{
+    catalogue::FIELDS,
+    field::{Name, Source},
+};
+use crate::render::encoder::Kind;
+
+/// Returns the text of `docs/dcgm-fields.md`.
+pub fn reference() -> String {
+    let mut page = String::from(
+        "# dcgm-exporter's fields\n\n\
+         <!-- Generated from src/render/dcgm/catalogue.rs by `make docs`. -->\n\n\
+         `--metrics.dcgm` serves these. They are all of dcgm-exporter's default fields, and those \
+         that sites most often add.\n\
+         [Moving from dcgm-exporter](dcgm.md) has the steps, the labels and the differences. \
+         A field is a gauge unless it says otherwise.\n\n\
+         | 4.8 | 4.9 | Meaning | On a GPU instance | On a shared device | Our own series |\n\
+         |---|---|---|---|---|---|\n",
+    );
+    for field in FIELDS {
+        let when_shared = if field.source.is_repeated_for_each_holder() {
+            "For each holder"
+        } else {
+            "Once"
+        };
+        page += &format!(
+            "| {} | {} | {} | {} | {when_shared} | `{}` |\n",
+            cell(&field.in_4_8),
+            cell(&field.in_4_9),
+            field.help,
+            on_instance(&field.source),
+            field.equivalent
+        );
+    }
+    page
+}
+
+fn cell(name: &Name) -> String {
+    let mut remarks = vec![name.unit.name];
+    if name.kind == Kind::Counter {
+        remarks.push("counter");
+    }
+    remarks.retain(|remark| !remark.is_empty());
+    if remarks.is_empty() {
+        format!("`{}`", name.name)
+    } else {
+        format!("`{}` ({})", name.name, remarks.join(", "))
+    }
+}
+
+fn on_instance(source: &Source) -> &'static str {
+    match source {
+        Source::Utilization(_) => "Absent",
+        Source::Profile(metric) if metric.is_traffic() => "Absent",
+        Source::Profile(_) | Source::Memory(_) => "Its own",
+        Source::OfCard(_) | Source::RemappedRows(_) | Source::Licence | Source::LastXid => {
+            "The card's"
+        }
+    }
+}

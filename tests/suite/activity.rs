@@ -1,0 +1,345 @@
+//! Clocks, counters and profiling: their values, their windows, and what a failing one costs.
+
+use std::{
+    fs,
+    thread::{scope, sleep},
+    time::Duration,
+};
+
+use crate::support::*;
+
+const OK: &str = "available";
+const TENSOR: &str = "gpu_active_ratio unit=tensor";
+const MIB: f64 = 1_048_576.0;
+
+/// Each key of the stand-in, with a setting for it and the series that it gives.
+const READINGS: [(&str, &str, f64); 9] = [
+    ("sm_clock=1980", "gpu_clock_hertz clock=sm", 1.98e9),
+    ("memory_clock=2619", "gpu_clock_hertz clock=memory", 2.619e9),
+    (
+        "memory_temperature=61",
+        "gpu_memory_temperature_celsius",
+        61.0,
+    ),
+    ("fan=105", "gpu_fan_ratio", 1.05),
+    ("encoder=7", "gpu_encoder_utilization_ratio", 0.07),
+    ("decoder=9", "gpu_decoder_utilization_ratio", 0.09),
+    (
+        "energy=86400000500",
+        "gpu_energy_joules_total",
+        86_400_000.5,
+    ),
+    ("pcie_replays=3", "gpu_pcie_replays_total", 3.0),
+    (ACTIVITY, TENSOR, 0.92),
+];
+
+fn busy_machine(gpus: usize) -> Machine {
+    let machine = Machine::new(gpus);
+    machine.driver("log=1");
+    for gpu in 0..gpus {
+        for (setting, ..) in READINGS {
+            machine.gpu(gpu, setting);
+        }
+    }
+    machine
+}
+
+fn first_with(server: &Server, gpu: usize, selector: &str) -> Scrape {
+    let mut scrape = server.scrape();
+    eventually(selector, || {
+        scrape = server.scrape();
+        scrape.of(gpu, selector).is_some()
+    });
+    scrape
+}
+
+fn key_of(setting: &str) -> &str {
+    setting.split_once('=').unwrap().0
+}
+
+#[test]
+fn each_reading_has_its_series_in_base_units() {
+    let machine = busy_machine(2);
+    machine.gpu(0, "utilization=97,41");
+    machine.gpu(0, &format!("nvlinks={}", address(1)));
+    let scrape = machine.metrics("");
+    for (_, selector, value) in READINGS {
+        assert_eq!(scrape.of(0, selector), Some(value), "{selector}");
+    }
+    for (selector, value) in [
+        ("gpu_utilization_ratio", 0.97),
+        ("gpu_memory_utilization_ratio", 0.41),
+        ("gpu_active_ratio unit=graphics", 0.98),
+        ("gpu_active_ratio unit=sm", 0.95),
+        ("gpu_active_ratio unit=dram", 0.16),
+        ("gpu_active_ratio unit=fp64", 0.01),
+        ("gpu_active_ratio unit=fp32", 0.02),
+        ("gpu_active_ratio unit=fp16", 0.03),
+        ("gpu_occupancy_ratio", 0.14),
+        ("gpu_pcie_bytes_per_second direction=transmit", 100.0 * MIB),
+        ("gpu_pcie_bytes_per_second direction=receive", 200.0 * MIB),
+        (
+            "gpu_nvlink_bytes_per_second direction=transmit",
+            4000.0 * MIB,
+        ),
+        (
+            "gpu_nvlink_bytes_per_second direction=receive",
+            3000.0 * MIB,
+        ),
+    ] {
+        assert_eq!(scrape.of(0, selector), Some(value), "{selector}");
+    }
+    assert_eq!(scrape.of(1, "gpu_nvlink_bytes_per_second"), None);
+}
+
+#[test]
+fn nvlink_errors_are_summed_over_the_links_in_each_generation() {
+    let machine = Machine::new(4);
+    for gpu in 0..3 {
+        machine.gpu(gpu, "nvlinks=switch,unsupported,switch,down");
+    }
+    machine.gpu(0, "nvlink2_errors=1,2,30,400");
+    machine.gpu(1, "nvlink4_errors=5000000000,2,3");
+    machine.gpu(2, "nvlink5_errors=7,1");
+    machine.gpu(3, "nvlink2_errors=0,0,0,0");
+    let scrape = machine.metrics("");
+    let errors = |gpu: usize| {
+        ["crc", "replay", "recovery", "receive"]
+            .map(|error| scrape.of(gpu, &format!("gpu_nvlink_errors_total error={error}")))
+    };
+    assert_eq!(errors(0), [Some(3.0), Some(30.0), Some(400.0), None]);
+    assert_eq!(errors(1), [Some(15e9), Some(6.0), Some(9.0), None]);
+    assert_eq!(errors(2), [None, None, Some(3.0), Some(21.0)]);
+    assert_eq!(errors(3), [None; 4]);
+}
+
+#[test]
+fn a_reading_that_is_slow_refused_or_crashes_costs_only_its_own_series() {
+    let machine = busy_machine(1);
+    let sound = fs::read(machine.path("nvml/gpu0")).unwrap();
+    let server = machine.serve("--nvml.session=per-scrape --sample.timeout=10s");
+    let assert_lacks_only = |scrape: Scrape, missing: &str, case: &str| {
+        assert_eq!(scrape.verdict(0), OK, "{case}");
+        assert_eq!(scrape.health(0), "healthy", "{case}");
+        for (_, selector, value) in READINGS {
+            let wanted = (selector != missing).then_some(value);
+            assert_eq!(scrape.of(0, selector), wanted, "{selector} with {case}");
+        }
+    };
+    assert_lacks_only(server.scrape(), "", "nothing");
+    for (setting, selector, _) in READINGS {
+        for code in [3, 4, 999] {
+            let fault = format!("fault.{}=error:{code}", key_of(setting));
+            machine.gpu(0, &fault);
+            assert_lacks_only(server.scrape(), selector, &fault);
+        }
+        fs::write(machine.path("nvml/gpu0"), &sound).unwrap();
+    }
+    assert_lacks_only(server.scrape(), "", "the end");
+    assert!(
+        server
+            .log()
+            .contains("the profiling counters cannot be read")
+    );
+
+    for (fault, selector) in [
+        ("fault.energy=hang", "gpu_energy_joules_total"),
+        ("fault.activity=hang", TENSOR),
+        ("fault.gpm_metrics=segfault", TENSOR),
+    ] {
+        let machine = busy_machine(1);
+        machine.gpu(0, fault);
+        let server = machine.serve("");
+        let other = if selector == TENSOR {
+            "gpu_fan_ratio"
+        } else {
+            TENSOR
+        };
+        for _ in 0..3 {
+            assert_lacks_only(first_with(&server, 0, other), selector, fault);
+            sleep(Duration::from_millis(600));
+        }
+    }
+}
+
+#[test]
+fn an_impossible_value_is_dropped_and_asked_for_again() {
+    let machine = busy_machine(1);
+    machine.gpu(
+        0,
+        "sm_clock=4294967295 memory_temperature=0 energy=18446744073709551615",
+    );
+    machine.gpu(0, "activity=1,4294967295,2,900,5,101");
+    let server = machine.serve("--nvml.session=per-scrape");
+    let scrape = first_with(&server, 0, TENSOR);
+    assert_eq!(scrape.of(0, "gpu_active_ratio"), Some(1.0));
+    let dropped = [0, 2, 6].map(|row| READINGS[row]);
+    for (setting, selector, _) in dropped {
+        assert_eq!(scrape.of(0, selector), None, "{selector}");
+        machine.gpu(0, setting);
+        first_with(&server, 0, selector);
+    }
+}
+
+#[test]
+fn what_a_card_does_not_support_is_asked_for_once_even_by_new_workers() {
+    let keys = [
+        "fan",
+        "energy",
+        "encoder",
+        "memory_temperature",
+        "gpm_support",
+    ];
+    for mode in ["hold", "per-scrape"] {
+        let machine = Machine::new(1);
+        machine.driver("log=1");
+        machine.gpu(0, "energy= encoder= memory_temperature=");
+        let server = machine.serve(&format!("--nvml.session={mode}"));
+        for _ in 0..4 {
+            server.until([OK]);
+        }
+        assert_eq!(keys.map(|key| machine.calls(0, key)), [1; 5], "{mode}");
+        assert!(machine.calls(0, "sm_clock") >= 4);
+    }
+}
+
+#[test]
+fn what_mig_or_a_fault_has_hidden_comes_back() {
+    for (hidden, cleared) in [("mig=1,1", "mig=0,0"), ("recovery=1", "recovery=0")] {
+        let machine = Machine::new(1);
+        machine.gpu(0, &format!("{hidden} encoder="));
+        let server = machine.serve("--nvml.session=hold");
+        let scrape = first_with(&server, 0, "gpu_energy_joules_total");
+        assert_eq!(scrape.of(0, "gpu_encoder_utilization_ratio"), None);
+        machine.gpu(0, &format!("{cleared} encoder=5"));
+        first_with(&server, 0, "gpu_encoder_utilization_ratio");
+    }
+}
+
+#[test]
+fn a_collector_that_is_off_makes_no_call_and_neither_does_another_subcommand() {
+    let machine = busy_machine(1);
+    machine.switch_links(0, 18);
+    let asked = || {
+        let keys = [
+            "energy",
+            "pcie_replays",
+            "nvlink4_errors",
+            "gpm_support",
+            "nvlink_payload",
+        ];
+        let asked = keys.map(|key| machine.calls(0, key) > 0);
+        fs::remove_file(machine.path("nvml/calls")).unwrap();
+        asked
+    };
+    for command in ["check", "status", "pick", "whereami"] {
+        machine.run(command).success();
+        assert_eq!(asked(), [false; 5], "{command}");
+    }
+    machine.metrics("--no-collector.counters --metrics.dcgm=both");
+    assert_eq!(asked(), [false, false, false, true, false]);
+    machine.metrics("--no-collector.profiling");
+    assert_eq!(asked(), [true, true, true, false, false]);
+
+    let file = machine.path("settings.env");
+    let flag = format!("--config.file={}", file.display());
+    fs::write(
+        &file,
+        "TOPO_NO_COLLECTOR_COUNTERS= True\r\nTOPO_NO_COLLECTOR_PROFILING=1\n",
+    )
+    .unwrap();
+    let scrape = machine.serve(&flag).until([OK]);
+    assert_eq!(asked(), [false; 5]);
+    assert_eq!(scrape.of(0, "gpu_clock_hertz clock=sm"), Some(1.98e9));
+    fs::write(&file, "TOPO_NO_COLLECTOR_PROFILING=false\n").unwrap();
+    assert_eq!(machine.metrics(&flag).of(0, TENSOR), Some(0.92));
+    fs::write(&file, "\nTOPO_NO_COLLECTOR_PROFILING=perhaps\n").unwrap();
+    machine
+        .run(&format!("metrics {flag}"))
+        .assert_refused(2, "line 2");
+}
+
+#[test]
+fn scrapers_that_race_get_right_values_or_none_and_hold_few_samples() {
+    let machine = busy_machine(1);
+    let began = since_boot();
+    let server = machine.serve("");
+    let scrape_for_a_while = || {
+        let mut values = 0;
+        while values < 30 || since_boot() < began + Duration::from_secs(3) {
+            let tensor = server.scrape().of(0, TENSOR);
+            if tensor.is_some() || values > 0 {
+                assert_eq!(tensor, Some(0.92));
+                assert!(since_boot() >= began + Duration::from_secs(1));
+                values += 1;
+            }
+            assert!(since_boot() < began + Duration::from_secs(60));
+        }
+    };
+    scope(|scope| {
+        scope.spawn(scrape_for_a_while);
+        scope.spawn(scrape_for_a_while);
+    });
+    let held = machine.calls(-1, "gpm_alloc") - machine.calls(-1, "gpm_free");
+    assert!((1..=12).contains(&held), "{held}");
+}
+
+#[test]
+fn a_value_is_the_average_since_the_last_scrape_for_a_second_scraper_too() {
+    let machine = busy_machine(1);
+    let server = machine.serve("--sample.timeout=10s");
+    let timed_scrape = || (since_boot(), server.scrape().of(0, TENSOR), since_boot());
+    server.until([OK]);
+    sleep(Duration::from_millis(200));
+    let (first_began, _, first_ended) = timed_scrape();
+    sleep(Duration::from_secs(1));
+    let job_began = since_boot();
+    machine.gpu(0, &format!("idle_until={}", job_began.as_millis()));
+    sleep(Duration::from_secs(1));
+
+    let [one, other] = [timed_scrape(), timed_scrape()];
+    for (began, tensor, ended) in [one, other] {
+        let least = (began - job_began).div_duration_f64(ended - first_began);
+        let most = (ended - job_began).div_duration_f64(began - first_ended);
+        let share = tensor.unwrap() / 0.92;
+        // On a crowded machine, the first of the two may have become old enough to begin a window.
+        let has_new_window = ended - one.0 >= Duration::from_secs(1) && share == 1.0;
+        assert!(
+            (least - 0.01..most + 0.01).contains(&share) || has_new_window,
+            "{share}"
+        );
+    }
+}
+
+#[test]
+fn a_sound_card_keeps_its_activity_while_the_driver_is_let_go_for_another() {
+    let machine = busy_machine(2);
+    machine.gpu(1, "recovery=1");
+    let server = machine.serve("--sample.timeout=10s --nvml.hang-after=5s");
+    server.until([OK, "faulty reset_required"]);
+    for _ in 0..3 {
+        assert_eq!(server.scrape().of(0, TENSOR), Some(0.92));
+    }
+}
+
+#[test]
+fn each_gpu_instance_has_its_own_activity() {
+    let machine = busy_machine(1);
+    machine.split(0, &[0, 1, 2, 3]);
+    machine.gpu(100, "activity=2,80,5,60");
+    machine.gpu(101, "gi=7 ci=1");
+    machine.gpu(102, "activity=2,10,5,0");
+    machine.gpu(103, "activity=2,10 fault.activity=error:4");
+    let scrape = machine.metrics("");
+    let tensor = |slice: usize| {
+        scrape.get(&format!(
+            "mig_active_ratio unit=tensor mig_uuid={}",
+            mig_uuid(slice)
+        ))
+    };
+    assert_eq!(
+        [0, 1, 2, 3].map(tensor),
+        [Some(0.6), Some(0.6), Some(0.0), None]
+    );
+    assert_eq!(scrape.labels("mig_available", "mig_uuid").len(), 4);
+}
