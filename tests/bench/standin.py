@@ -83,7 +83,7 @@ def flood(machine: Machine) -> None:
             counted = sum(each.value for each in server.scrape().select("topo_gpu_xid_errors_total"))
             print(
                 f"10,000 a second of {kind}: scrape {statistics.median(times):.1f} ms, at most {max(times):.1f}; "
-                f"PSS {memory[len(memory) // 4]:.1f} MiB after 5 s, {memory[-1]:.1f} after 20; {counted:.0f} Xids so far"
+                f"PSS {memory[len(memory) // 4]:.1f} MiB after 5 s, {memory[-1]:.1f} after 20; {counted:.0f} Xids"
             )
 
 

@@ -23,7 +23,9 @@ def kubelet(socket: Path, pods: Mapping[str, list[str]]) -> Iterator[None]:
         devices = field(1, "nvidia.com/gpu") + b"".join(field(2, each) for each in ids)
         reply += field(1, field(1, name) + field(2, namespace) + field(3, field(1, "main") + field(2, devices)))
     methods = {"List": grpc.unary_unary_rpc_method_handler(lambda *_: reply)}
-    server = grpc.server(ThreadPoolExecutor(2), [grpc.method_handlers_generic_handler("v1.PodResourcesLister", methods)])
+    server = grpc.server(
+        ThreadPoolExecutor(2), [grpc.method_handlers_generic_handler("v1.PodResourcesLister", methods)]
+    )
     server.add_insecure_port(f"unix://{socket}")
     server.start()
     try:

@@ -173,6 +173,11 @@ def test_state_and_the_kernel_log_get_what_they_need(values, paths, uid, privile
     assert container["securityContext"].get("privileged", False) == privileged
 
 
+def test_the_values_of_an_earlier_chart_are_enough():
+    flags = ["--set=podMonitor.enabled=true"]
+    assert render(*flags, "--set=metrics=null,state=null,kernelLog=null,podMonitor.honorLabels=null") == render(*flags)
+
+
 def test_mig_adds_what_the_runtime_demands():
     _, container, env = pod_of(*render("--set=privilege=mig"))
     assert container["securityContext"]["capabilities"]["add"] == ["SYS_ADMIN"]

@@ -126,7 +126,8 @@ def test_an_inventory_counts_cards_by_model_and_node(ask):
 
     assert count('DCGM_FI_DEV_GPU_UTIL{job="static", gpu!="2"}') == {f"gpu-01/{H100}": 4}
     # A shared card has this series for each pod, and a split one has none, so the manual gives the second query.
-    assert count('DCGM_FI_DEV_GPU_UTIL{job="static", gpu=~"2|3"}') == {f"gpu-01/{H100}": 2}
+    assert count('DCGM_FI_DEV_GPU_UTIL{job="static", gpu="2"}') == {f"gpu-01/{H100}": 2}
+    assert count('DCGM_FI_DEV_GPU_UTIL{job="static", gpu="3"}') == {}
     assert count('count by (Hostname, modelName, UUID) (DCGM_FI_DEV_GPU_TEMP{job="static"})') == {f"gpu-01/{H100}": 6}
 
 

@@ -204,16 +204,84 @@ fn what_a_card_does_not_support_is_asked_for_once_even_by_new_workers() {
 }
 
 #[test]
-fn what_mig_or_a_fault_has_hidden_comes_back() {
-    for (hidden, cleared) in [("mig=1,1", "mig=0,0"), ("recovery=1", "recovery=0")] {
-        let machine = Machine::new(1);
-        machine.gpu(0, &format!("{hidden} encoder="));
-        let server = machine.serve("--nvml.session=hold");
+fn what_mig_a_fault_or_a_start_has_hidden_comes_back() {
+    for (hidden, cleared) in [
+        ("mig=1,1", "mig=0,0"),
+        ("recovery=1", "recovery=0"),
+        ("fabric=2,0", "fabric=3,0"),
+    ] {
+        let machine = busy_machine(1);
+        machine.gpu(0, &format!("{hidden} encoder= fault.activity=error:3"));
+        let server = machine.serve("--nvml.session=hold --sample.timeout=500ms");
         let scrape = first_with(&server, 0, "gpu_energy_joules_total");
         assert_eq!(scrape.of(0, "gpu_encoder_utilization_ratio"), None);
-        machine.gpu(0, &format!("{cleared} encoder=5"));
+        machine.gpu(0, &format!("{cleared} encoder=5 fault.activity="));
         first_with(&server, 0, "gpu_encoder_utilization_ratio");
+        first_with(&server, 0, TENSOR);
     }
+}
+
+#[test]
+fn a_driver_that_is_loaded_anew_is_asked_again() {
+    let machine = Machine::new(1);
+    let server = machine.serve("--nvml.session=per-scrape");
+    assert_eq!(server.until([OK]).of(0, "gpu_fan_ratio"), None);
+    machine.driver("fault.init=error:9");
+    server.until(["unknown no_driver"]);
+    machine.gpu(0, "fan=30");
+    machine.driver("fault.init=");
+    first_with(&server, 0, "gpu_fan_ratio");
+}
+
+#[test]
+fn a_card_that_withholds_a_part_of_its_identity_has_its_activity() {
+    let machine = busy_machine(1);
+    machine.gpu(0, "fault.minor=error:4 fan=");
+    first_with(&machine.serve(""), 0, TENSOR);
+    assert_eq!(machine.calls(0, "fan"), 1);
+}
+
+#[test]
+fn the_sum_of_errors_does_not_fall_when_a_link_loses_its_counters() {
+    let machine = Machine::new(1);
+    machine.gpu(0, "nvlinks=switch,switch nvlink5_errors=100,100");
+    let server = machine.serve("");
+    let recoveries = "gpu_nvlink_errors_total error=recovery";
+    assert_eq!(
+        first_with(&server, 0, recoveries).of(0, recoveries),
+        Some(200.0)
+    );
+    machine.driver("log=1");
+    machine.gpu(0, "nvlinks=switch,unsupported nvlink5_errors=100,101");
+    assert_eq!(server.scrape().of(0, recoveries), Some(201.0));
+    assert_eq!(machine.calls(0, "nvlink4_errors"), 0);
+}
+
+#[test]
+fn counters_that_crash_the_library_cost_the_other_cards_their_window_only_once() {
+    let machine = busy_machine(2);
+    machine.gpu(1, "fault.gpm_metrics=segfault");
+    let server = machine.serve("--sample.timeout=10s");
+    eventually("the crash", || {
+        server.scrape();
+        server.log().contains("with NVML index 1")
+    });
+    first_with(&server, 0, TENSOR);
+    for _ in 0..12 {
+        sleep(Duration::from_millis(400));
+        let scrape = server.scrape();
+        assert_eq!(scrape.verdicts(), [OK; 2]);
+        assert_eq!([0, 1].map(|gpu| scrape.of(gpu, TENSOR)), [Some(0.92), None]);
+    }
+}
+
+#[test]
+fn a_profiling_call_that_never_returns_is_a_hang_like_any_other() {
+    let machine = busy_machine(1);
+    let server = machine.serve("--nvml.session=per-scrape --nvml.hang-after=1s");
+    assert_eq!(first_with(&server, 0, TENSOR).verdict(0), OK);
+    machine.gpu(0, "fault.activity=hang");
+    server.until(["faulty hung"]);
 }
 
 #[test]

@@ -235,15 +235,19 @@ fn a_lost_card_keeps_only_its_xid_and_a_name_stays_text() {
     let machine = Machine::new(2);
     machine.script("gpu0", br#"name=H100"} 1 \n"#);
     machine.gpu(0, "virtualization=2 licensed=1");
-    let server = machine.serve("--metrics.dcgm=4.8");
+    let server = machine.serve("--metrics.dcgm=4.8 --nvml.session=hold");
     let scrape = server.until(["available"; 2]);
     assert_eq!(scrape.get("DCGM_FI_DEV_XID_ERRORS"), None);
     assert_eq!(
         scrape.labels("DCGM_FI_DEV_VGPU_LICENSE_STATUS", "modelName"),
         [r#"H100"} 1 \n"#]
     );
-    machine.gpu(1, "fault.*=error:15");
     machine.xid(1, 79);
+    machine.xid(1, 0);
+    eventually("both Xids", || {
+        server.scrape().select("gpu_xid_errors_total").count() == 2
+    });
+    machine.gpu(1, "fault.*=error:15");
     let scrape = server.until(["available", "faulty lost xid"]);
     let of_lost_card = scrape
         .0

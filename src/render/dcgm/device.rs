@@ -52,8 +52,13 @@ impl<'a> Device<'a> {
         }
     }
 
+    /// An event without a code is left out, because to dcgm-exporter's users 0 means no error.
     pub fn last_xid(&self) -> Option<u64> {
-        let (code, _) = self.gpu.xids.iter().max_by_key(|(_, tally)| tally.last)?;
+        let (code, _) = self
+            .gpu
+            .xids
+            .range(1..)
+            .max_by_key(|(_, tally)| tally.last)?;
         Some(*code)
     }
 

@@ -4,7 +4,6 @@ use crate::model::XID_FELL_OFF_BUS;
 
 pub fn message(code: u64) -> &'static str {
     match code {
-        0 => "The GPU became unavailable",
         13 => "A job caused an exception in the graphics engine",
         31 => "A job accessed an invalid GPU address",
         43 => "The GPU stopped a job that had faulted",

@@ -26,8 +26,8 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- if .Values.podAttribution.enabled -}}
 {{- $_ := set $fixed "TOPO_OWNERS" "kubernetes" -}}
 {{- end -}}
-{{- if .Values.metrics.dcgm -}}
-{{- $_ := set $fixed "TOPO_METRICS_DCGM" .Values.metrics.dcgm -}}
+{{- if (.Values.metrics).dcgm -}}
+{{- $_ := set $fixed "TOPO_METRICS_DCGM" (.Values.metrics).dcgm -}}
 {{- end -}}
 {{- if .Values.webConfig.secretName -}}
 {{- $_ := set $fixed "TOPO_WEB_CONFIG_FILE" "/etc/topo-exporter/web-config.yml" -}}
@@ -49,7 +49,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 - name: {{ $name }}
   value: {{ $value | quote }}
 {{- end -}}
-{{- if and .Values.metrics.dcgm (not (hasKey $env "NODE_NAME")) }}
+{{- if and (.Values.metrics).dcgm (not (hasKey $env "NODE_NAME")) }}
 - name: NODE_NAME
   valueFrom:
     fieldRef:

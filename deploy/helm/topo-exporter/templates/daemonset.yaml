@@ -4,11 +4,12 @@
 {{- if and .Values.webConfig.tls (not .Values.webConfig.secretName) }}
 {{- fail "webConfig.tls needs webConfig.secretName" }}
 {{- end }}
-{{- $privileged := or (eq .Values.privilege "full") .Values.kernelLog.enabled }}
+{{- /* After helm upgrade --reuse-values, the values that the old chart lacked are missing, hence the parentheses. */}}
+{{- $privileged := or (eq .Values.privilege "full") (.Values.kernelLog).enabled }}
 {{- $root := or .Values.podAttribution.enabled $privileged }}
-{{- $state := ternary .Values.state.enabled $root (kindIs "bool" .Values.state.enabled) }}
+{{- $state := ternary (.Values.state).enabled $root (kindIs "bool" (.Values.state).enabled) }}
 {{- /* hostDriver mounts all of /dev, which has the log. */}}
-{{- $kmsg := and .Values.kernelLog.enabled (not .Values.hostDriver.path) }}
+{{- $kmsg := and (.Values.kernelLog).enabled (not .Values.hostDriver.path) }}
 {{- $mounts := or .Values.podAttribution.enabled $state $kmsg .Values.hostDriver.path .Values.webConfig.secretName -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -120,7 +121,7 @@ spec:
         {{- if $state }}
         - name: state
           hostPath:
-            path: {{ .Values.state.hostPath | quote }}
+            path: {{ (.Values.state).hostPath | default "/var/lib/topo-exporter" | quote }}
             type: DirectoryOrCreate
         {{- end }}
         {{- if $kmsg }}

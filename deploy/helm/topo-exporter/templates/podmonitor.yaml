@@ -28,7 +28,7 @@ spec:
           regex: pod
       {{- if .Values.podMonitor.honorLabels }}
       honorLabels: true
-      {{- else if .Values.metrics.dcgm }}
+      {{- else if (.Values.metrics).dcgm }}
       # Prometheus renames the holder's namespace and container, since the target has those labels. It has no pod.
       metricRelabelings:
         - action: replace

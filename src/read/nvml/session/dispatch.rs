@@ -318,11 +318,14 @@ impl Session {
             longest_call: Duration::ZERO,
         });
         let report_at_once = card.needs_isolation();
+        // A step that has crashed must be taken whole before it is trusted again.
+        let has_trouble = !card.troubles.is_empty();
         let identify = if card.identified_by == Some(id) {
             None
         } else {
             Some(self.facts_for(index))
         };
+        let allows_short_window = has_trouble || !self.workers_last;
         self.actions.push(Action::Send(
             id,
             Request::Read(ReadRequest {
@@ -330,7 +333,7 @@ impl Session {
                 steps,
                 identify,
                 report_at_once,
-                allows_short_window: !self.workers_last,
+                allows_short_window,
             }),
         ));
     }

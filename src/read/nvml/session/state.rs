@@ -258,6 +258,10 @@ impl Session {
         self.stop_all_workers();
         self.delay_next_start();
         self.failure = Some(failure);
+        // The driver may come back with other settings.
+        for facts in &mut self.facts {
+            facts.supports.clear();
+        }
     }
 
     pub(super) fn fail_start(&mut self, id: WorkerId, failure: Failure) {

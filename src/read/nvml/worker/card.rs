@@ -1,13 +1,16 @@
 //! A card that this worker has identified, with what it has learned of it since.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    mem,
+    sync::{Arc, Mutex},
+};
 
 use itertools::Itertools;
 use nvml_wrapper::Device;
 
 use super::{
     calls,
-    details::{self, Averages, DetailReader},
+    details::{self, DetailReader, EarlierReadings},
     evidence::{Capabilities, EvidenceReader},
     identity::Completeness,
     library::Library,
@@ -31,7 +34,7 @@ pub struct IdentifiedCard {
     /// No link was found. That is not among the facts, because MIG mode hides a card's links.
     lacks_nvlinks: Mutex<bool>,
     layout: Mutex<Arc<Layout>>,
-    averages: Averages,
+    earlier: Mutex<Arc<EarlierReadings>>,
 }
 
 /// What the last evidence says about which details the card has.
@@ -39,9 +42,9 @@ pub struct IdentifiedCard {
 struct Layout {
     /// The numbers of its links, if any of them is up.
     nvlinks: Vec<u32>,
-    instances: Vec<u32>,
-    /// A card that needs a reset calls much unsupported that it has again afterwards.
-    knows_what_it_supports: bool,
+    instances: Option<Vec<u32>>,
+    /// A card that is starting or needs a reset calls much unsupported that it has afterwards.
+    is_settled: bool,
 }
 
 impl IdentifiedCard {
@@ -53,7 +56,7 @@ impl IdentifiedCard {
             capabilities: Mutex::default(),
             lacks_nvlinks: Mutex::new(false),
             layout: Mutex::default(),
-            averages: Averages::default(),
+            earlier: Mutex::default(),
         }
     }
 
@@ -61,10 +64,22 @@ impl IdentifiedCard {
         lock(&self.facts).identity.clone()
     }
 
-    /// Whether a new handle is this card's, so that it need not be identified again.
-    pub fn is_known_by(&self, device: &Device) -> bool {
+    pub fn has_handle(&self, device: &Device) -> bool {
         calls::handle_id(&self.device) == calls::handle_id(device)
-            && self.completeness != Completeness::Partial
+    }
+
+    pub fn needs_identifying_again(&self) -> bool {
+        self.completeness == Completeness::Partial
+    }
+
+    /// Takes over what has been learned of the details, when the same card is identified again.
+    pub fn continue_details_of(&self, before: &Self) {
+        *lock(&self.layout) = lock(&before.layout).clone();
+        *lock(&self.earlier) = lock(&before.earlier).clone();
+        let learned = lock(&before.facts).clone();
+        let mut facts = lock(&self.facts);
+        facts.supports = learned.supports;
+        facts.is_split = learned.is_split;
     }
 
     /// Returns `None` if the task was cancelled meanwhile.
@@ -102,29 +117,37 @@ impl IdentifiedCard {
     }
 
     fn learn_layout(&self, evidence: &Evidence, probe: &Probe) {
-        let knows_mode = failure(&evidence.mig).is_none();
-        if knows_mode && lock(&self.facts).is_split != evidence.is_split() {
-            self.update_facts(probe, |facts| {
-                facts.is_split = evidence.is_split();
-                facts.supports.clear();
-            });
-            self.averages.clear();
-        }
         let mut nvlinks = Vec::new();
         if evidence.nvlinks.as_ref().is_ok_and(|up| !up.is_empty()) {
             nvlinks.extend(lock(&self.facts).nvlinks.iter().map(|link| link.number));
         }
         let slices = evidence.slices().iter();
-        let instances = slices.filter_map(|slice| slice.gpu_instance);
+        let instances = slices.filter_map(|slice| slice.gpu_instance).unique();
         let needs_no_recovery = matches!(
             evidence.recovery_action,
             Ok(RecoveryAction::None) | Err(Gap::Unsupported)
         );
-        *lock(&self.layout) = Arc::new(Layout {
+        let is_settled = needs_no_recovery
+            && evidence.alarm.is_none()
+            && failure(&evidence.mig).is_none()
+            && !evidence.fabric_is_starting();
+        let layout = Layout {
             nvlinks,
-            instances: instances.unique().collect(),
-            knows_what_it_supports: knows_mode && needs_no_recovery && evidence.alarm.is_none(),
-        });
+            instances: evidence.is_split().then(|| instances.collect()),
+            is_settled,
+        };
+        let before = mem::replace(&mut *lock(&self.layout), Arc::new(layout));
+
+        let has_changed_mode = lock(&self.facts).is_split != evidence.is_split();
+        if has_changed_mode || !is_settled {
+            self.update_facts(probe, |facts| {
+                facts.is_split = evidence.is_split();
+                facts.supports.clear();
+            });
+        }
+        if has_changed_mode || (is_settled && !before.is_settled) {
+            *lock(&self.earlier) = Arc::default();
+        }
     }
 
     pub fn read_detail(
@@ -141,16 +164,17 @@ impl IdentifiedCard {
         if is_supported == Some(false) || (detail.is_about_nvlinks() && layout.nvlinks.is_empty()) {
             return Err(Gap::Unsupported);
         }
+        let earlier = lock(&self.earlier).clone();
         let reader = DetailReader {
             nvml: library.nvml,
             device: &self.device,
             probe,
-            averages: &self.averages,
+            earlier: &earlier,
             nvlinks: &layout.nvlinks,
-            instances: &layout.instances,
+            instances: layout.instances.as_deref(),
         };
         let reading = reader.read(detail);
-        if is_supported.is_none() && layout.knows_what_it_supports {
+        if is_supported.is_none() && layout.is_settled {
             self.learn_support(detail, &reading, probe);
         }
         if let Ok(DetailValue::Number(value)) = reading {
@@ -164,12 +188,10 @@ impl IdentifiedCard {
 
     /// The first answer counts, so a detail that has once been read is never given up.
     fn learn_support(&self, detail: Detail, reading: &Reading<DetailValue>, probe: &Probe) {
-        // The profiling counters of a split card come with its instances, at any time.
-        let may_gain_it = detail == Detail::Profile && lock(&self.facts).is_split;
         let is_supported = match reading {
             // An average is late while it has only its first reading.
             Ok(_) | Err(Gap::Late) => true,
-            Err(Gap::Unsupported) if !may_gain_it => false,
+            Err(Gap::Unsupported) => false,
             Err(_) => return,
         };
         if details::is_asked_once_if_unsupported(detail) {

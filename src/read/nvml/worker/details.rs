@@ -12,7 +12,7 @@ use super::{
     calls,
     errors::{Outcome, missing_if_unsupported},
     fields,
-    nvlink_counters::{self, LinkCounters, Source},
+    nvlink_counters::{self, LastCounts, LinkCounters, Source},
     parent::lock,
     probe::Probe,
     profile::{ProfiledCard, Profiler},
@@ -34,29 +34,23 @@ const MAX_PCIE_GENERATION: u64 = 15;
 const MAX_IN_32_BITS: u64 = u32::MAX as u64 - 1;
 const MAX_IN_64_BITS: u64 = u64::MAX - 1;
 
-/// The earlier readings of the details that are averages.
+/// What a worker keeps of the details that build on earlier readings.
 #[derive(Default)]
-pub struct Averages {
+pub struct EarlierReadings {
     profiler: Mutex<Profiler>,
     nvlink_payload: Mutex<Windows<(), u64>>,
-}
-
-impl Averages {
-    pub fn clear(&self) {
-        without_lock(&self.profiler, mem::take);
-        without_lock(&self.nvlink_payload, mem::take);
-    }
+    nvlink_counts: LastCounts,
 }
 
 pub struct DetailReader<'a> {
     pub nvml: &'static Nvml,
     pub device: &'a Device<'static>,
     pub probe: &'a Probe,
-    pub averages: &'a Averages,
+    pub earlier: &'a EarlierReadings,
     /// The numbers of the card's NVLinks. This is empty while none of them is up.
     pub nvlinks: &'a [u32],
-    /// The ids of its GPU instances.
-    pub instances: &'a [u32],
+    /// The ids of its GPU instances, if it is split.
+    pub instances: Option<&'a [u32]>,
 }
 
 impl DetailReader<'_> {
@@ -122,6 +116,7 @@ impl DetailReader<'_> {
             device: self.device,
             probe: self.probe,
             links: self.nvlinks,
+            last_counts: &self.earlier.nvlink_counts,
         }
     }
 
@@ -131,7 +126,7 @@ impl DetailReader<'_> {
     }
 
     fn nvlink_payload(&self) -> Reading<DetailValue> {
-        let mut rates = without_lock(&self.averages.nvlink_payload, |windows| {
+        let mut rates = without_lock(&self.earlier.nvlink_payload, |windows| {
             windows.measure(&self.link_counters(), &[()], self.probe)
         });
         rates.pop().ok_or(Gap::Late)?.map(DetailValue::Number)
@@ -145,7 +140,7 @@ impl DetailReader<'_> {
             has_nvlinks: !self.nvlinks.is_empty(),
             instances: self.instances,
         };
-        let profile = without_lock(&self.averages.profiler, |profiler| profiler.read(&card));
+        let profile = without_lock(&self.earlier.profiler, |profiler| profiler.read(&card));
         profile.map(DetailValue::Profile)
     }
 }
@@ -179,11 +174,20 @@ pub fn is_possible(detail: Detail, value: u64) -> bool {
     }
 }
 
-/// Whether a card that says that it lacks this detail is believed for good. The others show its
-/// health, or come and go with a setting, and take next to no time to ask for.
+/// Whether a card that says that it lacks this detail is believed. Alerts rest on the others,
+/// and they take next to no time to ask for.
 pub fn is_asked_once_if_unsupported(detail: Detail) -> bool {
     use Detail::*;
-    !Detail::OF_HEALTH.contains(&detail) && !matches!(detail, EccCorrectable | PersistenceEnabled)
+    let is_basic = matches!(
+        detail,
+        UtilizationPercent
+            | TemperatureCelsius
+            | PowerMilliwatts
+            | PowerLimitMilliwatts
+            | PersistenceEnabled
+            | EccCorrectable
+    );
+    !is_basic && !Detail::OF_HEALTH.contains(&detail)
 }
 
 /// Returns where a detail is kept if it never changes, and so is read only once.

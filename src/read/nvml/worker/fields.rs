@@ -7,7 +7,7 @@ use nvml_wrapper_sys::bindings as sys;
 
 use super::{calls::call, errors::Outcome};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Field {
     pub id: u32,
     /// This is the number of a link, for a field that each link has.

@@ -1,13 +1,14 @@
 //! The errors and the payload of a card's NVLinks, summed over the links.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, sync::Mutex, time::Duration};
 
-use nvml_wrapper::{Device, error::NvmlError};
+use nvml_wrapper::Device;
 use nvml_wrapper_sys::bindings::field_id::*;
 
 use super::{
-    errors::{Outcome, unsupported_if_no_such_index},
+    errors::unsupported_if_no_such_index,
     fields::{self, Field},
+    parent::lock,
     probe::Probe,
     window::Counters,
 };
@@ -40,33 +41,64 @@ pub const RECOVERIES: &[Source] = &[
 ];
 pub const RECEIVE_ERRORS: &[Source] = &[Source::EachLink(NVML_FI_DEV_NVLINK_COUNT_RCV_ERRORS)];
 
+/// The value that each field had when it last answered.
+pub type LastCounts = Mutex<BTreeMap<Field, u64>>;
+
 pub struct LinkCounters<'a> {
     pub device: &'a Device<'static>,
     pub probe: &'a Probe,
     /// The numbers of the card's links, whether they are up or not.
     pub links: &'a [u32],
+    pub last_counts: &'a LastCounts,
 }
 
 impl LinkCounters<'_> {
-    /// Returns the count of the first source that the card has.
+    /// Returns the count of the first source that the card has. From then on, only that is asked.
     pub fn errors(&self, sources: &[Source]) -> Reading<u64> {
-        for source in sources {
-            let fields: Vec<Field> = match *source {
-                Source::EachLink(id) => {
-                    let field = |link: &u32| Field { id, scope: *link };
-                    self.links.iter().map(field).collect()
-                }
-                Source::WholeCard(ids) => {
-                    let field = |id: &u32| Field { id: *id, scope: 0 };
-                    ids.iter().map(field).collect()
-                }
-            };
-            match self.probe.call(|| sum(self.device, &fields)) {
-                Err(Gap::Unsupported) => {}
-                reading => return reading,
+        let has_answered = |field: &Field| lock(self.last_counts).contains_key(field);
+        let candidates: Vec<Vec<Field>> = sources.iter().map(|it| self.fields_of(it)).collect();
+        if let Some(fields) = candidates.iter().find(|it| it.iter().any(has_answered)) {
+            return self.sum(fields);
+        }
+        let mut readings = candidates.iter().map(|fields| self.sum(fields));
+        let answer = readings.find(|reading| *reading != Err(Gap::Unsupported));
+        answer.unwrap_or(Err(Gap::Unsupported))
+    }
+
+    fn fields_of(&self, source: &Source) -> Vec<Field> {
+        match *source {
+            Source::EachLink(id) => {
+                let field = |link: &u32| Field { id, scope: *link };
+                self.links.iter().map(field).collect()
+            }
+            Source::WholeCard(ids) => {
+                let field = |id: &u32| Field { id: *id, scope: 0 };
+                ids.iter().map(field).collect()
             }
         }
-        Err(Gap::Unsupported)
+    }
+
+    /// A link that goes down may lose its counters. It keeps its last count, because Prometheus
+    /// would take a sum that falls for a reset, and then count all of it again.
+    fn sum(&self, fields: &[Field]) -> Reading<u64> {
+        let values = self.probe.call(|| fields::read(self.device, fields))?;
+        let mut last_counts = lock(self.last_counts);
+        let mut has_answer = false;
+        for (field, value) in fields.iter().zip(values) {
+            match self.probe.to_reading(unsupported_if_no_such_index(value)) {
+                Ok(count) => {
+                    last_counts.insert(*field, count);
+                    has_answer = true;
+                }
+                Err(Gap::Unsupported) => {}
+                Err(gap) => return Err(gap),
+            }
+        }
+        if !has_answer {
+            return Err(Gap::Unsupported);
+        }
+        let counts = fields.iter().filter_map(|field| last_counts.get(field));
+        Ok(counts.copied().fold(0, u64::saturating_add))
     }
 }
 
@@ -85,7 +117,7 @@ impl Counters for LinkCounters<'_> {
             id,
             scope: ALL_LINKS,
         });
-        self.probe.call(|| sum(self.device, &fields))
+        self.sum(&fields)
     }
 
     fn average(&self, _: &(), start: &u64, end: &u64, length: Duration) -> Reading<u64> {
@@ -93,18 +125,4 @@ impl Counters for LinkCounters<'_> {
         let kibibytes = kibibytes.ok_or(Gap::Failed("the counter was reset".into()))?;
         Ok((kibibytes as f64 * 1024.0 / length.as_secs_f64()) as u64)
     }
-}
-
-/// A link that is down may have no counters. Any other failure would make the sum fall, which
-/// Prometheus takes for a reset, so it fails the whole.
-fn sum(device: &Device, fields: &[Field]) -> Outcome<u64> {
-    let mut total: Option<u64> = None;
-    for value in fields::read(device, fields)? {
-        match unsupported_if_no_such_index(value) {
-            Ok(count) => total = Some(count.saturating_add(total.unwrap_or(0))),
-            Err(NvmlError::NotSupported) => {}
-            Err(error) => return Err(error),
-        }
-    }
-    total.ok_or(NvmlError::NotSupported)
 }

@@ -32,7 +32,8 @@ pub struct ProfiledCard<'a> {
     pub device: &'a Device<'static>,
     pub probe: &'a Probe,
     pub has_nvlinks: bool,
-    pub instances: &'a [u32],
+    /// This is `None` unless the card is split.
+    pub instances: Option<&'a [u32]>,
 }
 
 impl Profiler {
@@ -49,12 +50,16 @@ impl Profiler {
         }
 
         let mut subjects = vec![None];
-        subjects.extend(card.instances.iter().copied().map(Some));
+        subjects.extend(card.instances.into_iter().flatten().copied().map(Some));
         let activities = self.windows.measure(card, &subjects, card.probe);
         if activities.iter().all(Result::is_err) {
             let mut gaps = activities.into_iter().filter_map(Result::err);
-            let failure = gaps.find(|gap| *gap != Gap::Unsupported);
-            return Err(failure.unwrap_or(Gap::Unsupported));
+            return match gaps.find(|gap| *gap != Gap::Unsupported) {
+                Some(failure) => Err(failure),
+                // A split card may get an instance that has counters at any time.
+                None if card.instances.is_some() => Ok(Profile::default()),
+                None => Err(Gap::Unsupported),
+            };
         }
         let mut profile = Profile::default();
         for (subject, activity) in subjects.into_iter().zip(activities) {

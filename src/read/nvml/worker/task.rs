@@ -104,16 +104,20 @@ impl Cards {
         check_for_loss(probe)?;
         let device = device.map_err(Interruption::Refused)?;
 
-        if let Some(card) = known
-            && card.is_known_by(&device)
+        let known = known.filter(|card| card.has_handle(&device));
+        if let Some(card) = &known
+            && !card.needs_identifying_again()
         {
             if request.identify.is_some() {
                 probe.report(Progress::Identified(card.identity()));
             }
-            return Ok(card);
+            return Ok(card.clone());
         }
         let remembered = request.identify.as_deref().unwrap_or_default();
         let card = Arc::new(self.identify(device, remembered, probe)?);
+        if let Some(before) = known {
+            card.continue_details_of(&before);
+        }
         lock(&self.known).insert(index, card.clone());
         Ok(card)
     }
