@@ -16,8 +16,8 @@ H100 = "NVIDIA H100 80GB HBM3"
 
 def chart_job(name, address, *values):
     """The scrape config that the Prometheus Operator makes of the chart's PodMonitor, for one pod on gpu-01."""
-    values = ",".join(["image.repository=localhost/x", "podMonitor.enabled=true", "metrics.dcgm=both", *values])
-    text = run(program("helm"), "template", CHART, f"--set={values}", "--show-only=templates/podmonitor.yaml")
+    settings = ",".join(["image.repository=localhost/x", "podMonitor.enabled=true", "metrics.dcgm=both", *values])
+    text = run(program("helm"), "template", CHART, f"--set={settings}", "--show-only=templates/podmonitor.yaml")
     (endpoint,) = yaml.safe_load(text)["spec"]["podMetricsEndpoints"]
 
     def rules(key):
@@ -83,13 +83,14 @@ def test_a_dashboard_shows_each_card_by_instance_and_gpu(ask):
         return ask(f'max by (gpu, GPU_I_ID) (DCGM_FI_{name}{{job="chart", instance="gpu-01"}})', "gpu GPU_I_ID")
 
     devices = ["0/", "1/", "2/", "3/0", "3/1", "4/", "5/"]
-    for name, values in {
+    wanted: dict[str, list[float]] = {
         "DEV_GPU_TEMP": [50, 51, 52, 53, 53, 54, 55],
         "DEV_POWER_USAGE": [100, 101, 102, 103, 103, 104, 105],
         "DEV_SM_CLOCK": [345] * 7,
         "DEV_FB_USED": [0, 1024, 2048, 10240, 0, 4096, 5120],
         "PROF_PIPE_TENSOR_ACTIVE": [0.45, 0.35, 0.2, 0.3, 0, 0.5, 0],
-    }.items():
+    }
+    for name, values in wanted.items():
         assert by_gpu(name) == dict(zip(devices, values, strict=True)), name
     assert by_gpu("DEV_GPU_UTIL") == {"0/": 90, "1/": 70, "2/": 40, "4/": 100, "5/": 0}
 

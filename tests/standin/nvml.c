@@ -156,6 +156,7 @@ int nvmlDeviceGetMemoryInfo(Device d, Memory1 *out) {
 
 #define PROCESSES(call, key, Process) int call(Device d, unsigned *size, Process *out) { \
     int code = fault(SLOT(d), key); \
+    if (!code && sizeof *out == sizeof(Process2) && option("refuses_lists_v2", 0)) code = NOT_SUPPORTED; \
     if (code) return code; \
     size_t count; \
     u64 *all = list(SLOT(d), key, &count); \

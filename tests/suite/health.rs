@@ -351,3 +351,11 @@ fn every_surface_explains_a_fault_in_the_same_words() {
         assert!(text.contains(words), "{text}");
     }
 }
+
+#[test]
+fn a_version_of_the_process_lists_that_is_not_supported_gives_way_to_another() {
+    let machine = Machine::new(2);
+    machine.driver("refuses_lists_v2=1");
+    machine.job(1, GIB);
+    assert_eq!(machine.metrics("").verdicts(), [OK, "busy processes"]);
+}

@@ -235,10 +235,11 @@ impl EvidenceReader<'_> {
         let mut room = USUAL_PROCESS_ROOM;
         while room <= MAX_PROCESSES {
             // Version 2 comes first, because drivers 535.43 to 535.86 overrun the buffer of 3.
+            let call = |version| calls::processes(device, list, version, room);
             let listing = self.probe.call_any_version(&[
-                &|| calls::processes(device, list, ListVersion::V2, room),
-                &|| calls::processes(device, list, ListVersion::V3, room),
-                &|| calls::processes(device, list, ListVersion::V1, room),
+                &|| missing_if_unsupported(call(ListVersion::V2)),
+                &|| missing_if_unsupported(call(ListVersion::V3)),
+                &|| call(ListVersion::V1),
             ])?;
             match listing {
                 Listing::Whole(entries) => {
