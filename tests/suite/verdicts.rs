@@ -324,6 +324,7 @@ fn an_old_driver_loses_only_the_readings_that_it_lacks() {
         lost,
         [
             "gpu_memory_reserved_bytes",
+            "gpu_memory_temperature_celsius",
             "gpu_recovery_action_info",
             "gpu_remapped_rows_total"
         ]
