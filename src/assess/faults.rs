@@ -1,7 +1,5 @@
 //! Counts the faults of a card, and keeps the times that `--recover-after` goes by.
 
-use std::time::UNIX_EPOCH;
-
 use super::health::LONGEST_FABRIC_START;
 use crate::model::{Cause, FabricWait, KnownCard, LastFault, Sample, State, Verdict};
 
@@ -9,16 +7,17 @@ use crate::model::{Cause, FabricWait, KnownCard, LastFault, Sample, State, Verdi
 /// between, as while its driver is reloaded, has had one fault and not two.
 pub fn record_verdict(card: &mut KnownCard, verdict: &Verdict, sample: &Sample) {
     let now = sample.timestamp;
-    let is_waiting = waits_for_fabric(&mut card.fabric_wait, verdict, sample);
+    if waits_for_fabric(&mut card.fabric_wait, verdict, sample) {
+        return;
+    }
     let faults = &mut card.faults;
     if verdict.state() == State::Faulty {
         if faults.last.is_none_or(|fault| fault.is_over) {
             faults.count = faults.count.saturating_add(1);
         }
-        let unsound_before = faults.last.map_or(UNIX_EPOCH, |fault| fault.unsound_at);
         faults.last = Some(LastFault {
             faulty_at: now,
-            unsound_at: if is_waiting { unsound_before } else { now },
+            unsound_at: now,
             is_over: false,
         });
     } else if let Some(fault) = &mut faults.last {
@@ -27,14 +26,14 @@ pub fn record_verdict(card: &mut KnownCard, verdict: &Verdict, sample: &Sample) 
         fault.unsound_at = fault.unsound_at.min(now);
         if !verdict.may_hide_a_fault() {
             fault.is_over = true;
-        } else if !fault.is_over && !is_waiting {
+        } else if !fault.is_over {
             fault.unsound_at = now;
         }
     }
 }
 
 /// After each boot and each load of the driver, the fabric is down until its manager has started.
-/// The card cannot take a job meanwhile, but it has nothing to recover from afterwards.
+/// The card cannot take a job meanwhile, but that is no fault to count or to recover from.
 fn waits_for_fabric(wait: &mut FabricWait, verdict: &Verdict, sample: &Sample) -> bool {
     let has = |cause: Cause| verdict.causes.contains(&cause);
     let is_about_fabric_start = |cause: &Cause| {

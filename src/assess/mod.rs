@@ -16,4 +16,7 @@ mod roster;
 mod snapshot;
 mod verdict;
 
-pub use {problems::problems, snapshot::assess};
+pub use {
+    problems::{node_health, problems},
+    snapshot::assess,
+};

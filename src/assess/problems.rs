@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::model::{
-    Cause, Gpu, HealthCheck, NvmlStatus, Problem, ProblemClass, ProblemKind, Snapshot, Source,
-    State, Verdict,
+    Cause, FailOn, Gpu, HealthCheck, NodeHealth, NvmlStatus, Problem, ProblemClass, ProblemKind,
+    Snapshot, Source, State, Verdict,
 };
 
 /// Returns the problems of the classes that the check fails on.
@@ -22,6 +22,31 @@ pub fn problems<'a>(snapshot: &'a Snapshot, check: &HealthCheck) -> Vec<Problem<
     problems.extend(of_machine.into_iter().flatten());
     problems.retain(|problem| check.fail_on.0.contains(&problem.class));
     problems
+}
+
+/// Returns `None` if it is not known, or the machine has no GPU.
+///
+/// A machine whose driver does not work is never faulty. A taint would keep off the very pods that
+/// install the driver.
+pub fn node_health(snapshot: &Snapshot, recover_after: Duration) -> Option<NodeHealth> {
+    if snapshot.nvml_status != NvmlStatus::Ok {
+        return None;
+    }
+    let check = HealthCheck {
+        fail_on: FailOn([ProblemClass::Faulty].into()),
+        recover_after,
+    };
+    let verdicts = || snapshot.gpus.iter().map(|gpu| &gpu.verdict);
+    let healths: Vec<bool> = verdicts().filter_map(Verdict::is_healthy).collect();
+    if !problems(snapshot, &check).is_empty() {
+        Some(NodeHealth::Faulty)
+    } else if verdicts().any(|verdict| !verdict.degradations().is_empty()) {
+        Some(NodeHealth::Degraded)
+    } else if healths.is_empty() || healths.contains(&false) || snapshot.unidentified_gpus > 0 {
+        None
+    } else {
+        Some(NodeHealth::Ok)
+    }
 }
 
 /// The slices share their card's problem, so they are named only if the card has none.
@@ -87,7 +112,7 @@ fn time_since_fault(snapshot: &Snapshot, gpu: &Gpu) -> Option<Duration> {
         let end = if fault.is_over {
             fault.unsound_at
         } else {
-            fault.faulty_at.min(fault.unsound_at)
+            fault.faulty_at
         };
         times.push(sample.timestamp.duration_since(end).unwrap_or_default());
     }

@@ -53,6 +53,8 @@ pub enum Command {
     Run(Run),
     /// Print where this process runs and which GPUs it sees
     Whereami(Whereami),
+    /// Print this node's lines for Slurm's gres.conf
+    Gres(Common),
     /// Print shell completions
     Completions {
         /// The shell to complete for
@@ -69,6 +71,7 @@ impl Command {
         match self {
             Self::Serve(Serve { common, .. })
             | Self::Metrics(Metrics { common, .. })
+            | Self::Gres(common)
             | Self::Status(Status { common, .. })
             | Self::Check(Check { common, .. })
             | Self::Forget(Forget { common, .. })
@@ -98,6 +101,11 @@ pub struct Serve {
         value_name = "FILE"
     )]
     pub web_config: Option<PathBuf>,
+    /// Keep the GPUs' health in this feature file of Kubernetes's Node Feature Discovery
+    #[arg(long = "nfd.file", env = "TOPO_NFD_FILE", value_name = "FILE")]
+    pub nfd_file: Option<PathBuf>,
+    #[command(flatten)]
+    pub recovery: Recovery,
     #[command(flatten)]
     pub exposition: Exposition,
     #[command(flatten)]
@@ -155,11 +163,23 @@ pub struct Check {
     /// The classes of problem that count, separated by commas: faulty, driver, degraded, unknown
     #[arg(long, value_name = "CLASSES", default_value = "faulty,driver,unknown")]
     pub fail_on: FailOn,
-    /// Count a GPU as faulty until it has been sound for this long, such as 30m
-    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = parse_duration)]
-    pub recover_after: Duration,
+    #[command(flatten)]
+    pub recovery: Recovery,
     #[command(flatten)]
     pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Recovery {
+    /// A health check counts a GPU as faulty until it has been sound for this long, such as 30m
+    #[arg(
+        long = "recover-after",
+        env = "TOPO_RECOVER_AFTER",
+        value_name = "DURATION",
+        default_value = "0s",
+        value_parser = parse_duration
+    )]
+    pub after: Duration,
 }
 
 #[derive(Args)]

@@ -3,6 +3,7 @@
 mod args;
 mod binding;
 mod choose;
+mod feature_file;
 mod forget;
 mod log;
 mod output;

@@ -7,9 +7,11 @@ use std::{
     sync::Arc,
 };
 
+use anyhow::anyhow;
+
 use super::{
     args::{Check, Format, Metrics, Status, Whereami},
-    output::{EXIT_NO, print},
+    output::{EXIT_NO, error_line, note, print},
     runtime::with_sampler,
     setup, waiting,
 };
@@ -17,7 +19,7 @@ use crate::{
     assess,
     model::{HealthCheck, Snapshot},
     read::process,
-    render::{check, json, metrics, status, whereami},
+    render::{check, gres, json, metrics, status, whereami},
     sampler::Settings,
 };
 
@@ -61,13 +63,13 @@ fn output_takes_colour() -> bool {
 }
 
 pub fn check(flags: &Check, settings: Settings) -> anyhow::Result<ExitCode> {
-    if !flags.recover_after.is_zero() && settings.store.is_none() {
+    if !flags.recovery.after.is_zero() && settings.store.is_none() {
         let folder = flags.common.state_dir.display();
         tracing::warn!(%folder, "without the service's state folder, --recover-after knows only Xids");
     }
     let check = HealthCheck {
         fail_on: flags.fail_on.clone(),
-        recover_after: flags.recover_after,
+        recover_after: flags.recovery.after,
     };
     let snapshot = take_snapshot(settings)?;
     let problems = assess::problems(&snapshot, &check);
@@ -76,6 +78,17 @@ pub fn check(flags: &Check, settings: Settings) -> anyhow::Result<ExitCode> {
     }
     print(&check::render(&snapshot, &problems))?;
     Ok(EXIT_NO.into())
+}
+
+pub fn gres(settings: Settings) -> anyhow::Result<ExitCode> {
+    let snapshot = take_snapshot(settings)?;
+    match gres::render(&snapshot, &process::host_name()?) {
+        Ok(lines) => print(&lines),
+        Err(reason) => {
+            note(&error_line(&anyhow!(reason)));
+            Ok(EXIT_NO.into())
+        }
+    }
 }
 
 pub fn whereami(flags: &Whereami, settings: Settings) -> anyhow::Result<ExitCode> {

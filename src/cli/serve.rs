@@ -9,13 +9,14 @@ use tokio::{
 
 use super::{
     args::Serve,
+    feature_file::FeatureFile,
     log::{self, BackgroundLog},
     output::{EXIT_ERROR, error_line},
     runtime::with_sampler,
     setup,
 };
 use crate::{
-    http::{self, AccessControl, ListenAddress},
+    http::{self, AccessControl, ListenAddress, RouteOptions},
     read::process::host_name,
     sampler::Settings,
 };
@@ -40,12 +41,19 @@ pub fn serve(
 }
 
 fn serve_until_stopped(flags: &Serve, settings: Settings) -> anyhow::Result<()> {
-    let host = machine_name(flags.common.xml.as_deref())?;
+    let options = RouteOptions {
+        host: machine_name(flags.common.xml.as_deref())?,
+        dcgm: setup::dcgm_options(&flags.exposition)?,
+        recover_after: flags.recovery.after,
+    };
+    let feature_file = match &flags.nfd_file {
+        Some(path) => Some(FeatureFile::new(path, flags.recovery.after)?),
+        None => None,
+    };
     let access = match &flags.web_config {
         Some(path) => Some(AccessControl::load(path)?),
         None => None,
     };
-    let dcgm = setup::dcgm_options(&flags.exposition)?;
     let settings = setup::with_collectors(settings, &flags.exposition);
     with_sampler(settings, async |sampler| {
         let mut terminate = signal(SignalKind::terminate())?;
@@ -56,8 +64,11 @@ fn serve_until_stopped(flags: &Serve, settings: Settings) -> anyhow::Result<()> 
             tracing::info!(%folder, "there is no state folder, so a restart forgets all faults");
         }
         sampler.sample_at_start_and_on_faults();
+        if let Some(file) = feature_file {
+            tokio::spawn(file.keep_current(sampler.clone()));
+        }
         tokio::select! {
-            never = http::serve(listeners, access, sampler.clone(), host, dcgm) => match never {},
+            never = http::serve(listeners, access, sampler.clone(), options) => match never {},
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }

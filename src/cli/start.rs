@@ -99,6 +99,7 @@ unsafe fn run_command(
         Command::Whereami(flags) => {
             report::whereami(&flags, prepare(&flags.common, Purpose::Verdicts)?)
         }
+        Command::Gres(flags) => report::gres(prepare(&flags, Purpose::FullReport)?),
         Command::Pick(flags) => pick::pick(&flags, prepare(&flags.common, Purpose::Choice)?),
         Command::Run(flags) => run::run(
             &flags,

@@ -16,4 +16,4 @@ mod server;
 mod service;
 mod tls;
 
-pub use {access::AccessControl, listen::ListenAddress, server::serve};
+pub use {access::AccessControl, listen::ListenAddress, routes::RouteOptions, server::serve};

@@ -1,6 +1,9 @@
 //! What each route answers.
 
-use std::sync::{Arc, Weak};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use axum::{
     Router,
@@ -28,10 +31,17 @@ use crate::{
 const HEALTHY_PATH: &str = "/-/healthy";
 const READY_PATH: &str = "/-/ready";
 
+pub struct RouteOptions {
+    /// The name that the page shows.
+    pub host: String,
+    pub dcgm: Option<dcgm::Options>,
+    /// This is for the health requests that do not give their own.
+    pub recover_after: Duration,
+}
+
 struct App {
     sampler: Sampler,
-    host: String,
-    dcgm: Option<dcgm::Options>,
+    options: RouteOptions,
     last_metrics: Mutex<RenderedMetrics>,
 }
 
@@ -44,11 +54,10 @@ struct RenderedMetrics {
 
 type Reply = Result<Response, BadParameter>;
 
-pub fn router(sampler: Sampler, host: String, dcgm: Option<dcgm::Options>) -> Router {
+pub fn router(sampler: Sampler, options: RouteOptions) -> Router {
     let app = App {
         sampler,
-        host,
-        dcgm,
+        options,
         last_metrics: Mutex::default(),
     };
     Router::new()
@@ -98,7 +107,7 @@ async fn get_metrics(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) 
     if rendered.snapshot.as_ptr() != Arc::as_ptr(&snapshot) {
         *rendered = RenderedMetrics {
             snapshot: Arc::downgrade(&snapshot),
-            text: metrics::render(&snapshot, app.dcgm.as_ref()).into(),
+            text: metrics::render(&snapshot, app.options.dcgm.as_ref()).into(),
         };
     }
     let content_type = (header::CONTENT_TYPE, metrics::CONTENT_TYPE);
@@ -107,7 +116,7 @@ async fn get_metrics(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) 
 
 async fn get_page(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> Reply {
     let snapshot = app.snapshot(&uri, &headers).await?;
-    let html = Html(page::render(&snapshot, &app.host));
+    let html = Html(page::render(&snapshot, &app.options.host));
     let security_policy = (
         header::CONTENT_SECURITY_POLICY,
         page::CONTENT_SECURITY_POLICY,
@@ -146,7 +155,7 @@ async fn get_health(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -
     let recover_after = parameters::query(&uri, "recover_after", parse_duration)?;
     let check = HealthCheck {
         fail_on: fail_on.unwrap_or_default(),
-        recover_after: recover_after.unwrap_or_default(),
+        recover_after: recover_after.unwrap_or(app.options.recover_after),
     };
     let snapshot = app.snapshot(&uri, &headers).await?;
     let problems = assess::problems(&snapshot, &check);

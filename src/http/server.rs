@@ -15,8 +15,13 @@ use tokio::{
     time::sleep,
 };
 
-use super::{access::AccessControl, connections::Connections, routes, service::Service};
-use crate::{render::dcgm, sampler::Sampler};
+use super::{
+    access::AccessControl,
+    connections::Connections,
+    routes::{self, RouteOptions},
+    service::Service,
+};
+use crate::sampler::Sampler;
 
 /// Without a free descriptor `accept` fails at once, so retrying without a pause would spin.
 const ACCEPT_ERROR_PAUSE: Duration = Duration::from_millis(50);
@@ -26,11 +31,10 @@ pub async fn serve(
     mut listeners: Vec<TcpListener>,
     access: Option<AccessControl>,
     sampler: Sampler,
-    host: String,
-    dcgm: Option<dcgm::Options>,
+    options: RouteOptions,
 ) -> Infallible {
     let service = Arc::new(Service {
-        router: routes::router(sampler, host, dcgm),
+        router: routes::router(sampler, options),
         access,
     });
     let mut connections = Connections::new();

@@ -79,7 +79,6 @@ pub struct LastFault {
     /// When the card was last seen faulty.
     pub faulty_at: SystemTime,
     /// When it was last seen faulty, or could not be read before its fault was known to be over.
-    /// The usual wait for the fabric after a boot does not count.
     pub unsound_at: SystemTime,
     pub is_over: bool,
 }

@@ -16,6 +16,15 @@ pub enum ProblemClass {
     Degraded,
 }
 
+/// The health of a machine's GPUs as a whole.
+#[derive(Clone, Copy, Debug, PartialEq, Display)]
+#[strum(serialize_all = "snake_case")]
+pub enum NodeHealth {
+    Ok,
+    Degraded,
+    Faulty,
+}
+
 /// The classes of problem that make a check fail.
 #[derive(Clone, Debug, PartialEq)]
 pub struct FailOn(pub BTreeSet<ProblemClass>);

@@ -156,6 +156,7 @@ fn the_wait_for_the_fabric_after_a_start_of_the_driver_needs_no_recovery() {
     machine.driver("fault.init=");
     assert_eq!(status_once_joined(), 200);
     machine.run("check --recover-after=1h").success();
+    assert_eq!(server.scrape().of(0, "gpu_faults_total"), Some(0.0));
 
     machine.gpu(0, "fabric=1,0");
     assert_eq!(status_once_joined(), 503);

@@ -47,7 +47,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_faults_total",
         labels: &[],
-        help: "How often the GPU has turned faulty, as far as the exporter remembers.",
+        help: "How often the GPU has turned faulty, as far as the exporter remembers. A \
+               fabric that comes up within 10 minutes of the driver does not count.",
         scope: Gpu(|_, gpu, series| series.add(&[], gpu.faults.count)),
     },
     Family {
