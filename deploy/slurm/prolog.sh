@@ -1,49 +1,89 @@
 #!/bin/sh
-# Records a job's GPUs for `topo-exporter --owners=slurm`; see docs/owners.md.
+# Records a job's GPUs for `topo-exporter --owners=slurm`; see docs/slurm.md.
 # It always exits 0, since a prolog that fails drains the node.
-export PATH=/usr/bin:/bin LC_ALL=C
-dir=${TOPO_SLURM_JOB_DIR:-/run/topo-exporter/slurm}
-driver=${TOPO_PATH_ROOTFS:-}/proc/driver/nvidia
+common=$(dirname "$(readlink -f "$0")")/common.sh
+[ -r "$common" ] || { echo "topo-exporter: $common is missing" >&2; exit 0; }
+# shellcheck source=deploy/slurm/common.sh
+. "$common"
+folder=$(job_folder)
+driver=$(setting TOPO_PATH_ROOTFS '')/proc/driver/nvidia
 
-# Slurm's number is a place in its own list of devices. That list is in the order of the device files, which makes the
-# number a minor, unless AutoDetect=nvml sorts it by PCI address. MIG slices take places in it too.
-numbering() {
+# Slurm's number for a GPU is a place in its own list of devices. Each of the next four functions prints that list, with a
+# line for each device.
+
+# Only slurmd knows the order for certain, which depends on both of its files and on what it has detected.
+devices_of_slurmd() {
+    timeout 10 slurmd -G ${SLURMD_NODENAME:+-N "$SLURMD_NODENAME"} 2>&1 |
+        sed -En 's/.*Gres Name=gpu .*Count=([0-9]+) .*File=(\S+).*/\1 \2/p' |
+        while read -r count files; do
+            # A MIG slice is one device with several files.
+            names=$(scontrol show hostnames "$files")
+            if [ "$(echo "$names" | grep -c .)" -eq "$count" ]; then
+                echo "$names" | sed -E 's|.*/(nvidia[0-9]+)$|\1|; t; s/.*/unknown/'
+            else
+                yes unknown | head -n "$count"
+            fi
+        done
+}
+
+devices_by_minor() {
+    seq -f nvidia%g 0 255
+}
+
+devices_by_bus() {
+    printf '%s\n' "$driver"/gpus/* | sed 's|.*/||' | grep :
+}
+
+# Without an answer from slurmd, the order is plain only on a node that has no slices and gives Slurm every card.
+devices_of_plain_node() {
     set -- "$driver"/capabilities/gpu*/mig/gi*
-    if [ -n "${TOPO_SLURM_NUMBERING:-}" ]; then
-        echo "$TOPO_SLURM_NUMBERING"
-    elif [ -e "$1" ]; then
-        echo unknown
-    elif grep -qis '^[^#]*autodetect *= *nvml' "$(dirname "${SLURM_CONF:-/etc/slurm/slurm.conf}")/gres.conf"; then
-        echo bus
-    else
-        echo minor
+    [ ! -e "$1" ] || return 0
+    lines=$(sed 's/#.*//' "$(dirname "${SLURM_CONF:-/etc/slurm/slurm.conf}")/gres.conf" 2>/dev/null)
+    files=$(echo "$lines" | grep -Eio '(file|files)\s*=\s*\S+|^\s*include\s' | sed 's/^[^=]*=\s*//')
+    if echo "$lines" | grep -Eiq 'autodetect\s*=\s*nvml'; then
+        [ -n "$files" ] || devices_by_bus
+    elif echo "$files" | paste -s | grep -Eqx '(/dev/nvidia(0|\[0-[0-9]+\]))?'; then
+        devices_by_minor
     fi
 }
 
-device() {
-    case $1:$(numbering) in
-    GPU-* | MIG-*) echo "$1" ;;
-    *[!0-9]*:*) echo unknown ;;
-    *:minor) echo "nvidia$1" ;;
-    *:bus) printf '%s\n' "$driver"/gpus/* | sed -n "$(($1 + 1))s|.*/||p" | grep : || echo unknown ;;
-    *) echo unknown ;;
+devices() {
+    case ${TOPO_SLURM_NUMBERING:-} in
+    minor) devices_by_minor ;;
+    bus) devices_by_bus ;;
+    '') devices_of_slurmd | grep . || devices_of_plain_node ;;
     esac
 }
 
-record() (
+# Prints the job's GPUs as the exporter names them, one on each line.
+job_gpus() {
     case ${CUDA_VISIBLE_DEVICES:-} in
     *GPU-* | *MIG-*) names=$CUDA_VISIBLE_DEVICES ;;
     *) names=${SLURM_JOB_GPUS:-} ;;
     esac
-    [ -n "$names" ] || exit 0
-    gpus=$(echo "$names" | tr , '\n' | while read -r name; do device "$name"; done | paste -sd, -)
+    list=''
+    for name in $(echo "$names" | tr , ' '); do
+        case $name in
+        GPU-* | MIG-*) echo "$name" ;;
+        *[!0-9]*) echo unknown ;;
+        *)
+            list=${list:-$(devices)}
+            echo "$list" | sed -n "$((name + 1))p" | grep . || echo unknown
+            ;;
+        esac
+    done
+}
+
+record() (
+    gpus=$(job_gpus | paste -sd, -)
+    [ -n "$gpus" ] || exit 0
     umask 022
     # The exporter passes over the draft, so it never reads half a file.
-    draft=$dir/.${SLURM_JOB_ID:?}
-    mkdir -p "$dir" &&
+    draft=$folder/.${SLURM_JOB_ID:?}
+    mkdir -p "$folder" &&
         printf 'boot_id=%s\nuser=%s\ngpus=%s\n' "$(cat /proc/sys/kernel/random/boot_id)" "${SLURM_JOB_USER:-}" "$gpus" >"$draft" &&
-        mv "$draft" "$dir/$SLURM_JOB_ID"
+        mv "$draft" "$folder/$SLURM_JOB_ID"
 )
 
-record || echo "topo-exporter: cannot record job ${SLURM_JOB_ID:-} in $dir" >&2
+record || echo "topo-exporter: cannot record job ${SLURM_JOB_ID:-} in $folder" >&2
 exit 0

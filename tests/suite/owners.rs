@@ -166,6 +166,56 @@ fn the_prolog_follows_autodetect_and_prefers_uuids() {
 }
 
 #[test]
+fn without_slurmd_the_prolog_guesses_no_order_that_is_not_plain() {
+    let machine = slurm_machine();
+    let unknown = ["unknown allocation_unknown"; 3];
+    for (lines, verdicts) in [
+        ("Name=gpu File=/dev/nvidia[0-2] # all", [OK, OK, ALLOCATED]),
+        ("Name=gpu File=/dev/nvidia[1-2]", unknown),
+        (
+            "Name=gpu File=/dev/nvidia[0-1]\nName=gpu file=/dev/nvidia2",
+            unknown,
+        ),
+        ("AutoDetect=nvml\nName=gpu File=/dev/nvidia[0-1]", unknown),
+        ("Include more.conf", unknown),
+    ] {
+        machine.write("etc/gres.conf", lines);
+        slurm(&machine, "prolog", "42", &[("SLURM_JOB_GPUS", "0")]);
+        assert_eq!(
+            machine.metrics("--owners=slurm").verdicts(),
+            verdicts,
+            "{lines}"
+        );
+    }
+}
+
+#[test]
+fn the_scripts_find_their_folder_in_the_settings_file_as_the_exporter_does() {
+    let machine = slurm_machine();
+    let (file, folder) = (machine.path("settings.env"), machine.path("job files"));
+    let variables = [
+        ("TOPO_SLURM_JOB_DIR", ""),
+        ("TOPO_CONFIG_FILE", file.to_str().unwrap()),
+        ("SLURM_JOB_GPUS", "0"),
+    ];
+    for form in [
+        "TOPO_SLURM_JOB_DIR=@",
+        "\u{feff}topo_slurm_job_dir = @ # ours\r\n\r\n",
+        "TOPO_SLURM_JOB_DIR=/old\n export TOPO_SLURM_JOB_DIR=\"@\" # new\n#TOPO_SLURM_JOB_DIR=/x",
+    ] {
+        fs::write(&file, form.replace('@', folder.to_str().unwrap())).unwrap();
+        let verdict = || {
+            let mut command = machine.command("metrics --owners=slurm");
+            Scrape::parse(&Output::of(command.envs(variables)).success()).verdict(2)
+        };
+        slurm(&machine, "prolog", "42", &variables);
+        assert_eq!(verdict(), ALLOCATED, "{form:?}");
+        slurm(&machine, "epilog", "42", &variables);
+        assert_eq!(verdict(), OK, "{form:?}");
+    }
+}
+
+#[test]
 fn a_job_file_holds_nothing_past_a_reboot_and_a_broken_one_frees_nothing() {
     let machine = slurm_machine();
     let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
