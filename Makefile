@@ -1,6 +1,6 @@
 VENV := .tools/venv/bin
 RELEASE := target/release/topo-exporter
-E2E_TOOLS := python prometheus grafana-schema qemu kernel chromium kubernetes monitoring-schemas systemd
+E2E_TOOLS := python prometheus alertmanager slurm grafana-schema qemu kernel chromium kubernetes monitoring-schemas systemd
 
 .PHONY: run test test-all docs lint e2e hardware bench bench-job bench-standin soak fleet cluster dist release packages
 
@@ -26,12 +26,12 @@ lint:
 	$(VENV)/ruff check tests
 	$(VENV)/ruff format --check tests
 	$(VENV)/mypy --config-file tests/mypy.ini $$(git ls-files '*.py')
-	.tools/shellcheck/usr/bin/shellcheck .ci/run $$(git ls-files '*.sh' deploy/debian)
+	.tools/shellcheck/usr/bin/shellcheck --external-sources .ci/run $$(git ls-files '*.sh' deploy/debian)
 	cc -Wall -Wextra -Werror -fanalyzer -c -o /dev/null tests/standin/nvml.c
 
 e2e:
 	@tests/system-packages.sh e2e
-	cargo build --locked
+	cargo build --locked --features static-hwloc
 	tests/e2e/tools.sh $(E2E_TOOLS)
 	$(VENV)/pytest tests/e2e
 

@@ -23,7 +23,6 @@ spec:
       app.kubernetes.io/instance: "topo-exporter"
   updateStrategy:
     rollingUpdate:
-      # With the default of 1, one node whose driver stops the pod would stall the fleet's upgrade.
       maxUnavailable: 25%
   template:
     metadata:
@@ -39,12 +38,11 @@ spec:
       nodeSelector:
         kubernetes.io/os: linux
       tolerations:
-      - key: nvidia.com/gpu
-        operator: Exists
+      - operator: Exists
       securityContext:
-        runAsUser: 0
         runAsGroup: 0
         runAsNonRoot: false
+        runAsUser: 0
         seccompProfile:
           type: RuntimeDefault
       containers:
@@ -86,10 +84,11 @@ spec:
               cpu: 10m
               memory: 48Mi
           securityContext:
-            readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
             capabilities:
-              drop: [ALL]
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
           volumeMounts:
             # The folder, since the kubelet makes a new socket when it restarts.
             - name: pod-resources

@@ -1,183 +1,363 @@
 # Alerts and recording rules for topo-exporter. docs/alerts.md explains each.
 #
-# Every rule keeps only `instance` and the card or node, so a new exporter pod is not a new alert.
-# A recorded 0 or 1 is written only while there is evidence, and alerts read the last one of the past
-# five minutes: a restart or a late reading then neither resets nor resolves them.
+# A rule about a host or a card keeps every label of its target but `pod`, so that a new exporter pod is not a new alert.
+# A recorded 0 or 1 is written only while there is evidence, and alerts read the last one of the past five minutes, so
+# that a late reading resets nothing. In an annotation, $s selects the series that have the alert's labels.
 groups:
   - name: topo-exporter.faults
     rules:
-      # Only a card that needs the driver has these reasons. Its state will not do: an allocated card stays busy.
+      # This exists while the exporter answers. Only a card that needs the driver has these reasons.
       - record: instance:topo_driver_down:bool
         expr: |
-          max by (instance) (topo_nvml_status{status="ok"}) == bool 0
-            and on (instance)
+          max without (pod, status) (topo_nvml_status{status="ok"}) == bool 0
+            and max without (pod, uuid, pci_bus_id, reason) (
               topo_gpu_unavailable_reason{reason=~"no_driver|driver_mismatch|denied|driver_hung|unreadable"}
-          or 0 * max by (instance) (topo_nvml_status{status="ok"})
+            )
+          or 0 * max without (pod, status) (topo_nvml_status{status="ok"})
 
       # A card that could not be read has not been shown to be sound. A dead driver has its own alert.
       - record: instance_gpu:topo_gpu_faulty:bool
         expr: |
-          0 * max by (instance, pci_bus_id) (
+          0 * max without (pod, uuid, reason) (
             topo_gpu_unavailable_reason{reason=~"no_driver|driver_mismatch|denied|driver_hung"}
           )
-          or max by (instance, pci_bus_id) (
+          or max without (pod, uuid, state) (
             topo_gpu_state{state="faulty"} == 1
             or topo_gpu_state{state="faulty"}
-              unless on (instance, pci_bus_id) topo_gpu_unavailable_reason{reason="unreadable"}
+              unless ignoring (state, reason) topo_gpu_unavailable_reason{reason="unreadable"}
           )
 
+      # The fabric is the card's only fault.
+      - record: instance_gpu:topo_gpu_fabric_down:info
+        expr: |
+          group without (pod, uuid, reason) (
+            last_over_time(topo_gpu_unavailable_reason{reason="fabric"}[2m]) unless ignoring (reason)
+              topo_gpu_unavailable_reason{reason=~"lost|hung|reset_required|memory_fault|xid|hardware"}
+          )
+
+      # A fabric is down for some minutes after each start of the driver, so it counts only after eight.
+      - record: instance_gpu:topo_gpu_fabric_starting:info
+        expr: |
+          instance_gpu:topo_gpu_fabric_down:info unless (
+            instance_gpu:topo_gpu_fabric_down:info offset 8m and min_over_time(instance_gpu:topo_gpu_faulty:bool[8m]) == 1
+          )
+
+      # A fault that has lasted some minutes goes on while the card cannot be seen, as during its repair.
+      - record: instance_gpu:topo_gpu_unrepaired:info
+        expr: |
+          group without (problem) (
+            last_over_time(instance_gpu:topo_gpu_problem:info{problem="faulty"}[3m])
+            and last_over_time(instance_gpu:topo_gpu_problem:info{problem="faulty"}[3m] offset 4m)
+          )
+          unless last_over_time(instance_gpu:topo_gpu_faulty:bool[5m]) == 0
+          and ignoring (pod, uuid, pci_bus_id, reason) (
+            instance:topo_exporter_up:bool == 0 or topo_gpu_unavailable_reason{reason="unreadable"}
+          )
+
+      - record: instance_gpu:topo_gpu_problem:info
+        labels:
+          problem: faulty
+        expr: |
+          (
+            last_over_time(instance_gpu:topo_gpu_faulty:bool[5m]) == 1 unless instance_gpu:topo_gpu_fabric_starting:info
+            or instance_gpu:topo_gpu_flapping:info
+          )
+          and ignoring (pci_bus_id) instance:topo_driver_down:bool
+          or instance_gpu:topo_gpu_unrepaired:info
+
+      # Lost lanes have an alert of their own.
+      - record: instance_gpu:topo_gpu_problem:info
+        labels:
+          problem: degraded
+        expr: |
+          group without (pod, uuid, reason) (last_over_time(topo_gpu_degraded_reason{reason!="pcie_width"}[2m]))
+          unless instance_gpu:topo_gpu_faulty:bool == 1
+
+      - record: instance_gpu:topo_gpu_problem:info
+        labels:
+          problem: unknown
+        expr: last_over_time(instance_gpu:topo_gpu_unknown:bool[5m]) == 1
+
+      # A problem of several cards, and of more than half of them, is the host's.
+      - record: instance:topo_gpu_problem:count
+        expr: |
+          count without (pci_bus_id) (instance_gpu:topo_gpu_problem:info) > 1
+          > ignoring (problem) group_left () instance:topo_gpus_listed:count / 2
+
       - alert: TopoGpuFaulty
-        expr: last_over_time(instance_gpu:topo_gpu_faulty:bool[5m]) == 1
+        expr: |
+          max without (problem) (
+            instance:topo_gpu_problem:count{problem="faulty"}
+            or instance_gpu:topo_gpu_problem:info{problem="faulty"}
+              unless ignoring (pci_bus_id) instance:topo_gpu_problem:count
+          )
         for: 2m
+        keep_firing_for: 30m
         labels:
           severity: critical
         annotations:
-          summary: GPU {{ $labels.pci_bus_id }} on {{ $labels.instance }} is faulty.
-          # The reasons that hold now or, in a gap, those that held last.
+          summary: >-
+            {{ if eq $value 1.0 }}GPU {{ $labels.pci_bus_id }} on {{ $labels.instance }} is faulty.
+            {{- else }}{{ $value }} GPUs on {{ $labels.instance }} are faulty.{{ end }}
           reason: >-
-            {{ $held := printf `topo_gpu_unavailable_reason{instance=%q, pci_bus_id=%q,
-            reason=~"lost|hung|reset_required|memory_fault|xid|fabric|hardware"}` $labels.instance $labels.pci_bus_id -}}
-            {{ range $i, $each := printf "max by (reason) (%s or on () last_over_time(%s[10m]))" $held $held
+            {{ $s := "" }}{{ range $k, $v := $labels }}{{ $s = printf "%s%s=%q," $s $k $v }}{{ end -}}
+            {{ $held := printf `topo_gpu_unavailable_reason{%s
+            reason=~"lost|hung|reset_required|memory_fault|xid|fabric|hardware"}` $s -}}
+            {{ range $i, $each := printf "group by (reason) (%s or on () last_over_time(%s[30m]))" $held $held
             | query | sortByLabel "reason" }}{{ if $i }}, {{ end }}{{ $each.Labels.reason }}{{ end }}
+          # A card that comes and goes may be sound or unreadable just now, and then gets the remedy of its last fault.
+          description: &cards_and_remedies >-
+            {{ $s := "" }}{{ range $k, $v := $labels }}{{ $s = printf "%s%s=%q," $s $k $v }}{{ end -}}
+            {{ range $i, $card := printf "group by (pci_bus_id) (instance_gpu:topo_gpu_problem:info{%s})" $s
+            | query | sortByLabel "pci_bus_id" }}{{ if $i }}{{ "\n" }}{{ end -}}
+            {{ $c := printf "%spci_bus_id=%q," $s $card.Labels.pci_bus_id -}}
+            {{ range printf `topk(1, last_over_time(topo_gpu_info{%s uuid!=""}[30m]))` $c | query -}}
+            GPU {{ .Labels.index }} ({{ .Labels.uuid }}, serial {{ .Labels.serial }}){{ else }}The GPU{{ end }}
+            {{- range $i, $each := printf "group by (workload_namespace, workload) (topo_gpu_allocation_info{%s})" $c
+            | query | sortByLabel "workload" }}{{ if $i }} and{{ else }}, held by{{ end }}
+            {{ $each.Labels.workload_namespace }}/{{ $each.Labels.workload }}{{ end }}.
+            {{ $remedy := "inspect" }}{{ range printf `topo_gpu_remedy_info{%[1]s}
+            unless on () topo_gpu_unavailable_reason{%[1]s reason="unreadable"}
+            or on () last_over_time(topo_gpu_remedy_info{%[1]s remedy!~"inspect|reload_driver"}[30m])` $c
+            | query }}{{ $remedy = .Labels.remedy }}{{ end -}}
+            Next step ({{ $remedy }}):
+            {{ if eq $remedy "replace" }}drain the card, and have it replaced.
+            {{- else if eq $remedy "reboot" }}drain and reboot the node.
+            {{- else if eq $remedy "reset" }}drain the card, and run `nvidia-smi --gpu-reset`.
+            {{- else if eq $remedy "reload_driver" }}read the kernel log, and reload the driver.
+            {{- else if eq $remedy "restart_fabric" }}restart nvidia-fabricmanager, and read its log.
+            {{- else }}run `topo-exporter status` on the host, which names the cause.{{ end }}{{ end }}
           runbook_url: docs/alerts.md#topogpufaulty
 
-      - alert: TopoDriverDown
-        expr: last_over_time(instance:topo_driver_down:bool[5m]) == 1
+      - alert: TopoGpuDegraded
+        expr: |
+          max without (problem) (
+            instance:topo_gpu_problem:count{problem="degraded"}
+            or instance_gpu:topo_gpu_problem:info{problem="degraded"}
+              unless ignoring (pci_bus_id) instance:topo_gpu_problem:count
+          )
         for: 10m
+        keep_firing_for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ if eq $value 1.0 }}GPU {{ $labels.pci_bus_id }} on {{ $labels.instance }} is degraded.
+            {{- else }}{{ $value }} GPUs on {{ $labels.instance }} are degraded.{{ end }}
+          reason: >-
+            {{ $s := "" }}{{ range $k, $v := $labels }}{{ $s = printf "%s%s=%q," $s $k $v }}{{ end -}}
+            {{ $held := printf `topo_gpu_degraded_reason{%s
+            reason!="pcie_width"}` $s -}}
+            {{ range $i, $each := printf "group by (reason) (%s or on () last_over_time(%s[30m]))" $held $held
+            | query | sortByLabel "reason" }}{{ if $i }}, {{ end }}{{ $each.Labels.reason }}{{ end }}
+          description: *cards_and_remedies
+          runbook_url: docs/alerts.md#topogpudegraded
+
+      - alert: TopoGpuUnknown
+        expr: |
+          max without (problem) (
+            instance:topo_gpu_problem:count{problem="unknown"}
+            or instance_gpu:topo_gpu_problem:info{problem="unknown"}
+              unless ignoring (pci_bus_id) instance:topo_gpu_problem:count
+          )
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ if eq $value 1.0 }}GPU {{ $labels.pci_bus_id }} on {{ $labels.instance }} has had no verdict for 15 minutes.
+            {{- else }}{{ $value }} GPUs on {{ $labels.instance }} have had no verdict for 15 minutes.{{ end }}
+          reason: >-
+            {{ $s := "" }}{{ range $k, $v := $labels }}{{ $s = printf "%s%s=%q," $s $k $v }}{{ end -}}
+            {{ $held := printf `topo_gpu_unavailable_reason{%s
+            reason=~"unreadable|allocation_unknown|no_driver|fabric_starting"}` $s -}}
+            {{ range $i, $each := printf "group by (reason) (%s or on () last_over_time(%s[30m]))" $held $held
+            | query | sortByLabel "reason" }}{{ if $i }}, {{ end }}{{ $each.Labels.reason }}{{ end }}
+          description: *cards_and_remedies
+          runbook_url: docs/alerts.md#topogpuunknown
+
+      - alert: TopoDriverDown
+        expr: max without () (last_over_time(instance:topo_driver_down:bool[5m])) == 1
+        for: 10m
+        keep_firing_for: 10m
         labels:
           severity: critical
         annotations:
           summary: The NVIDIA driver on {{ $labels.instance }} does not work.
           reason: >-
-            {{ range $i, $each := printf `max by (status) (last_over_time(topo_nvml_status{instance=%q,
-            status!="ok"}[5m])) == 1` $labels.instance
+            {{ $s := "" }}{{ range $k, $v := $labels }}{{ $s = printf "%s%s=%q," $s $k $v }}{{ end -}}
+            {{ range $i, $each := printf `max by (status) (last_over_time(topo_nvml_status{%s status!="ok"}[5m])) == 1` $s
             | query | sortByLabel "status" }}{{ if $i }}, {{ end }}{{ $each.Labels.status }}{{ end }}
+          description: >-
+            No GPU of the host can take a job. Next step: run `topo-exporter status` there, which says whether to reload
+            the driver, to reboot, or to restore the exporter's access to it.
           runbook_url: docs/alerts.md#topodriverdown
 
   # The other groups' alerts wait ten minutes or more, so once a minute is enough.
   - name: topo-exporter.health
     interval: 1m
     rules:
+      # The card has turned faulty twice in half an hour, however briefly.
+      - record: instance_gpu:topo_gpu_flapping:info
+        expr: group without (pod, uuid) (increase(topo_gpu_faults_total[30m]) > 1.5)
+
       - record: instance_gpu:topo_gpu_unknown:bool
         expr: |
-          max by (instance, pci_bus_id) (
-            topo_gpu_state{state="unknown"} unless on (instance, pci_bus_id) (
-              topo_gpu_unavailable_reason{reason="unsupported"} unless on (instance, pci_bus_id)
+          max without (pod, uuid, state) (
+            topo_gpu_state{state="unknown"} unless ignoring (state, reason) (
+              topo_gpu_unavailable_reason{reason="unsupported"} unless ignoring (reason)
                 topo_gpu_unavailable_reason{reason=~"unreadable|allocation_unknown"}
             )
           )
-          and on (instance) topo_nvml_status{status="ok"} == 1
-
-      - alert: TopoGpuUnknown
-        expr: last_over_time(instance_gpu:topo_gpu_unknown:bool[5m]) == 1
-        for: 15m
-        labels:
-          severity: warning
-        annotations:
-          summary: GPU {{ $labels.pci_bus_id }} on {{ $labels.instance }} has had no verdict for 15 minutes.
-          reason: >-
-            {{ range $i, $each := printf `max by (reason) (last_over_time(topo_gpu_unavailable_reason{instance=%q,
-            pci_bus_id=%q, reason=~"unreadable|allocation_unknown"}[5m]))` $labels.instance $labels.pci_bus_id
-            | query | sortByLabel "reason" }}{{ if $i }}, {{ end }}{{ $each.Labels.reason }}{{ end }}
-          runbook_url: docs/alerts.md#topogpuunknown
+          and ignoring (pci_bus_id) max without (pod, status) (topo_nvml_status{status="ok"}) == 1
 
       - alert: TopoGpuPcieWidthDegraded
         expr: |
-          max by (instance, pci_bus_id) (last_over_time(topo_gpu_pcie_width[5m]))
-          < max by (instance, pci_bus_id) (last_over_time(topo_gpu_pcie_max_width[5m]))
+          max without (pod, uuid) (last_over_time(topo_gpu_pcie_width[5m]))
+          < max without (pod, uuid) (last_over_time(topo_gpu_pcie_max_width[5m]))
         for: 15m
         labels:
           severity: warning
         annotations:
           summary: GPU {{ $labels.pci_bus_id }} on {{ $labels.instance }} has only {{ $value }} of its PCIe lanes.
+          description: >-
+            {{ $s := "" }}{{ range $k, $v := $labels }}{{ $s = printf "%s%s=%q," $s $k $v }}{{ end -}}
+            {{ range printf `topk(1, last_over_time(topo_gpu_info{%s uuid!=""}[30m]))` $s | query -}}
+            GPU {{ .Labels.index }} ({{ .Labels.uuid }}, serial {{ .Labels.serial }}){{ else }}The GPU{{ end }}
+            {{- range $i, $each := printf "group by (workload_namespace, workload) (topo_gpu_allocation_info{%s})" $s
+            | query | sortByLabel "workload" }}{{ if $i }} and{{ else }}, held by{{ end }}
+            {{ $each.Labels.workload_namespace }}/{{ $each.Labels.workload }}{{ end }}.
+            Next step (inspect): reseat the card and its riser.
           runbook_url: docs/alerts.md#topogpupciewidthdegraded
 
   - name: topo-exporter.presence
     interval: 1m
     rules:
-      # A target is ours if its job says so or if it once served our metrics. A pod that cannot start may
-      # be no target at all, and then only kube-state-metrics knows of it.
+      # A pod that cannot start may be no target at all, and then only kube-state-metrics knows of it.
+      - record: instance:topo_exporter_pod:info
+        expr: |
+          group by (cluster, instance) (label_replace(
+            kube_pod_info{created_by_kind="DaemonSet", created_by_name=~".*topo-exporter.*", node!=""},
+            "instance", "$1", "node", "(.+)"
+          ))
+
+      # A target is ours if its job says so, or if it once served our metrics.
       - record: instance:topo_exporter_up:bool
         expr: |
-          max by (instance) (
-            topo_build_info
-            or up{job=~".*topo-exporter.*"} == 0
-            or up == 0 and on (job, instance) last_over_time(job_instance:topo_gpu_host:bool[1h])
-            or 0 * label_replace(
-              kube_pod_info{created_by_kind="DaemonSet", created_by_name=~".*topo-exporter.*", node!=""}
-                unless on (namespace, pod) up,
-              "instance", "$1", "node", "(.+)"
-            )
+          max without (pod, version) (topo_build_info)
+          or max without (pod) (up{job=~".*topo-exporter.*"} == 0)
+          or max without (pod) (up == 0) and last_over_time(job_instance:topo_gpu_host:bool[1h])
+          or on (cluster, instance) (
+            0 * last_over_time(job_instance:topo_gpu_host:bool[1h]) and on (cluster, instance) instance:topo_exporter_pod:info
           )
+          or on (instance) 0 * instance:topo_exporter_pod:info
 
       # Whether the host has a card for the NVIDIA driver. It carries itself for as long as the exporter is down.
       - record: job_instance:topo_gpu_host:bool
         expr: |
-          max by (job, instance) (
-            topo_gpu_info
-              unless on (instance, pci_bus_id) topo_gpu_unavailable_reason{reason=~"passthrough|other_driver"}
-            or 0 * topo_build_info
+          group without (pod, uuid, pci_bus_id) (
+            topo_gpu_available unless ignoring (reason) topo_gpu_unavailable_reason{reason=~"passthrough|other_driver"}
           )
-          or last_over_time(job_instance:topo_gpu_host:bool[1h]) and on (instance) instance:topo_exporter_up:bool == 0
+          or 0 * max without (pod, version) (topo_build_info)
+          or last_over_time(job_instance:topo_gpu_host:bool[1h]) and instance:topo_exporter_up:bool == 0
+
+      # GPU hosts of the past day that are no target any more. The last term is for a past without the cluster label.
+      - record: instance:topo_exporter_gone:info
+        expr: |
+          last_over_time(job_instance:topo_gpu_host:bool[1d]) == 1
+          unless on (cluster, instance) (instance:topo_exporter_up:bool or max by (instance) (instance:topo_exporter_up:bool))
 
       # Without a driver the count is the bus's, which may include cards that were never this exporter's.
       - record: instance:topo_gpus:max
+        expr: max without (pod) (topo_gpus) unless instance:topo_driver_down:bool == 1
+
+      # This also counts the lost cards, which have an alert of their own. It carries itself through an outage.
+      - record: instance:topo_gpus_listed:count
         expr: |
-          max by (instance) (topo_gpus)
-          unless on (instance) (
-            topo_nvml_status{status="ok"} == 0 and on (instance)
-              topo_gpu_unavailable_reason{reason=~"no_driver|driver_mismatch|denied|driver_hung|unreadable"}
-          )
+          (count without (pci_bus_id) (max without (pod, uuid) (topo_gpu_available)) or instance:topo_gpus:max)
+          and instance:topo_gpus:max
+          or last_over_time(instance:topo_gpus_listed:count[5m]) and instance:topo_exporter_up:bool
 
       - alert: TopoExporterDown
-        expr: instance:topo_exporter_up:bool == 0 and on (instance) job_instance:topo_gpu_host:bool == 1
+        expr: instance:topo_exporter_up:bool == 0 and job_instance:topo_gpu_host:bool == 1
         for: 10m
         labels:
           severity: critical
         annotations:
           summary: topo-exporter on {{ $labels.instance }} does not answer, so its GPUs are not watched.
+          description: &exporter_down >-
+            Next step: see whether the host is up, and read the log of the service or the events of its pod. A broken
+            driver can keep the pod from starting.
           runbook_url: docs/alerts.md#topoexporterdown
 
       - alert: TopoExporterDown
-        expr: instance:topo_exporter_up:bool == 0 unless on (instance) job_instance:topo_gpu_host:bool == 1
+        expr: instance:topo_exporter_up:bool == 0 unless job_instance:topo_gpu_host:bool == 1
         for: 10m
         labels:
           severity: warning
         annotations:
           summary: topo-exporter on {{ $labels.instance }} does not answer.
+          description: *exporter_down
           runbook_url: docs/alerts.md#topoexporterdown
+
+      # Only kube-state-metrics can tell a node that has lost its exporter from one that was retired.
+      - alert: TopoExporterGone
+        expr: |
+          instance:topo_exporter_gone:info
+          and on (cluster, instance) label_replace(kube_node_info, "instance", "$1", "node", "(.+)")
+        for: 30m
+        labels:
+          severity: critical
+        annotations: &exporter_gone
+          summary: "{{ $labels.instance }} has had no topo-exporter for 30 minutes, so its GPUs are not watched."
+          description: >-
+            The GPU Operator removes the pod for a driver upgrade, and brings it back only when that ends. Next step: look
+            at the node's driver pod. If the host was retired, silence this.
+          runbook_url: docs/alerts.md#topoexportergone
+
+      - alert: TopoExporterGone
+        expr: instance:topo_exporter_gone:info unless on (cluster) kube_node_info
+        for: 30m
+        labels:
+          severity: warning
+        annotations: *exporter_gone
 
       - alert: TopoGpuMissing
         expr: |
-          max by (instance) (last_over_time(topo_gpus_expected[5m])) - last_over_time(instance:topo_gpus:max[5m]) > 0
+          max without (pod) (last_over_time(topo_gpus_expected[5m])) - last_over_time(instance:topo_gpus_listed:count[5m]) > 0
         for: 10m
+        keep_firing_for: 30m
         labels:
           severity: critical
         annotations:
           summary: "{{ $labels.instance }} lacks {{ $value }} of its expected GPUs."
+          description: &gpu_missing >-
+            The exporter does not know which. Next step (reboot): read the kernel log, and drain and reboot the node. If the
+            card stays away, check its power and seating.
           runbook_url: docs/alerts.md#topogpumissing
 
       - alert: TopoGpuCountDropped
         expr: |
-          max_over_time(instance:topo_gpus:max[1d]) - last_over_time(instance:topo_gpus:max[5m]) > 0
-          unless on (instance) last_over_time(topo_gpus_expected[5m])
+          max_over_time(instance:topo_gpus_listed:count[1d]) - last_over_time(instance:topo_gpus_listed:count[5m]) > 0
+          unless max without (pod) (last_over_time(topo_gpus_expected[5m]))
         for: 10m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} lacks {{ $value }} of the GPUs that it had in the past day."
+          description: *gpu_missing
           runbook_url: docs/alerts.md#topogpucountdropped
 
       - alert: TopoGpusHidden
         expr: |
-          max by (instance) (last_over_time(topo_gpus_on_bus[5m])) > 0
-          and last_over_time(instance:topo_gpus:max[5m]) == 0
-          unless on (instance) topo_gpu_state{state="faulty"} == 1
+          max without (pod) (last_over_time(topo_gpus_on_bus[5m])) > 0
+          and last_over_time(instance:topo_gpus_listed:count[5m]) == 0
         for: 10m
         labels:
           severity: warning
         annotations:
           summary: topo-exporter on {{ $labels.instance }} sees none of the {{ $value }} GPUs on the bus.
+          description: "Next step: check the devices that its unit or container is given, and its masks."
           runbook_url: docs/alerts.md#topogpushidden
 
   - name: topo-exporter.owners
@@ -186,41 +366,57 @@ groups:
       # 0 only where a scheduler is asked and has answered.
       - record: instance_gpu:topo_gpu_allocated:bool
         expr: |
-          max by (instance, pci_bus_id) (
+          max without (pod, uuid, mig_uuid, scheduler, workload_namespace, workload, workload_container) (
             topo_gpu_allocation_info
-            or 0 * topo_gpu_info
-              and on (instance) topo_source_up{source=~"kubernetes|slurm"} == 1
-              unless on (instance, pci_bus_id) topo_gpu_unavailable_reason{reason="allocation_unknown"}
+            or 0 * topo_gpu_available
+              and ignoring (uuid, pci_bus_id, source) topo_source_up{source=~"kubernetes|slurm"} == 1
+              unless ignoring (reason) topo_gpu_unavailable_reason{reason="allocation_unknown"}
           )
 
       - alert: TopoGpuAllocatedButIdle
         expr: |
-          last_over_time(instance_gpu:topo_gpu_allocated:bool[5m]) == 1
-          and max by (instance, pci_bus_id) (max_over_time(topo_gpu_utilization_ratio[5m])) == 0
+          max without (pod, uuid) (max_over_time(topo_gpu_utilization_ratio[5m])) == 0
+          and last_over_time(instance_gpu:topo_gpu_allocated:bool[5m]) == 1
         for: 1h
         labels:
           severity: info
         annotations:
           summary: GPU {{ $labels.pci_bus_id }} on {{ $labels.instance }} has been allocated but idle for an hour.
           holder: >-
-            {{ range $i, $each := printf `max by (workload_namespace, workload)
-            (topo_gpu_allocation_info{instance=%q, pci_bus_id=%q})` $labels.instance $labels.pci_bus_id
+            {{ $s := "" }}{{ range $k, $v := $labels }}{{ $s = printf "%s%s=%q," $s $k $v }}{{ end -}}
+            {{ range $i, $each := printf "group by (workload_namespace, workload) (topo_gpu_allocation_info{%s})" $s
             | query | sortByLabel "workload" }}{{ if $i }}, {{ end -}}
             {{ $each.Labels.workload_namespace }}/{{ $each.Labels.workload }}{{ end }}
+          description: >-
+            {{ $s := "" }}{{ range $k, $v := $labels }}{{ $s = printf "%s%s=%q," $s $k $v }}{{ end -}}
+            {{ range printf `topk(1, last_over_time(topo_gpu_info{%s uuid!=""}[30m]))` $s | query -}}
+            GPU {{ .Labels.index }} ({{ .Labels.uuid }}, serial {{ .Labels.serial }}){{ else }}The GPU{{ end }}
+            {{- range $i, $each := printf "group by (workload_namespace, workload) (topo_gpu_allocation_info{%s})" $s
+            | query | sortByLabel "workload" }}{{ if $i }} and{{ else }}, held by{{ end }}
+            {{ $each.Labels.workload_namespace }}/{{ $each.Labels.workload }}{{ end }}.
+            Next step: ask the holder to use the card or to give it back.
           runbook_url: docs/alerts.md#topogpuallocatedbutidle
 
       - alert: TopoGpuInUseButNotAllocated
         expr: |
-          last_over_time(instance_gpu:topo_gpu_allocated:bool[5m]) == 0
-          and on (instance, pci_bus_id) (
+          max without (pod, uuid, reason) (
             last_over_time(topo_gpu_processes[5m]) > 0
             or last_over_time(topo_gpu_unavailable_reason{reason="unattributed_memory"}[5m])
           )
+          and last_over_time(instance_gpu:topo_gpu_allocated:bool[5m]) == 0
         for: 15m
         labels:
           severity: warning
         annotations:
           summary: GPU {{ $labels.pci_bus_id }} on {{ $labels.instance }} is in use, but the scheduler thinks it is free.
+          description: >-
+            {{ $s := "" }}{{ range $k, $v := $labels }}{{ $s = printf "%s%s=%q," $s $k $v }}{{ end -}}
+            {{ range printf `topk(1, last_over_time(topo_gpu_info{%s uuid!=""}[30m]))` $s | query -}}
+            GPU {{ .Labels.index }} ({{ .Labels.uuid }}, serial {{ .Labels.serial }}){{ else }}The GPU{{ end }}
+            {{- range $i, $each := printf "group by (workload_namespace, workload) (topo_gpu_allocation_info{%s})" $s
+            | query | sortByLabel "workload" }}{{ if $i }} and{{ else }}, held by{{ end }}
+            {{ $each.Labels.workload_namespace }}/{{ $each.Labels.workload }}{{ end }}.
+            Next step: find the process with `nvidia-smi`, and end it or name it in --gpu.ignore-processes.
           runbook_url: docs/alerts.md#topogpuinusebutnotallocated
 
   - name: topo-exporter.capacity
@@ -229,19 +425,19 @@ groups:
       # Cards that can never be available do not count, and a dead driver has its own alert.
       - record: instance:topo_gpu_available:max
         expr: |
-          max by (instance) (
+          max without (pod, uuid, pci_bus_id, mig_uuid) (
             topo_mig_available
-            or topo_gpu_available unless on (instance, pci_bus_id)
+            or topo_gpu_available unless ignoring (reason)
               topo_gpu_unavailable_reason{reason=~"passthrough|other_driver|unsupported"}
           )
-          and on (instance) topo_nvml_status{status="ok"} == 1
+          and max without (pod, status) (topo_nvml_status{status="ok"}) == 1
 
       # Nodes without CPUs are a GPU's memory, a slower tier, or empty.
       - record: instance_numa_node:topo_numa_node_memory_available:ratio
         expr: |
-          max by (instance, numa_node) (
+          max without (pod) (
             topo_numa_node_memory_available_bytes / (topo_numa_node_memory_total_bytes > 0)
-            and on (instance, numa_node) topo_numa_node_info{kind="cpu"}
+            and ignoring (cpulist, kind) topo_numa_node_info{kind="cpu"}
           )
 
       - alert: TopoNoGpuAvailable
@@ -251,12 +447,13 @@ groups:
           severity: info
         annotations:
           summary: No GPU on {{ $labels.instance }} has been available for an hour.
+          description: "Next step: none if jobs use the cards. The workloads dashboard shows whether they do."
           runbook_url: docs/alerts.md#toponogpuavailable
 
       - alert: TopoNumaNodeOutOfMemory
         expr: |
           last_over_time(instance_numa_node:topo_numa_node_memory_available:ratio[5m]) < 0.05
-          and on (instance) last_over_time(instance_numa_node:topo_numa_node_memory_available:ratio[5m]) > 0.25
+          and ignoring (numa_node) last_over_time(instance_numa_node:topo_numa_node_memory_available:ratio[5m]) > 0.25
         for: 15m
         labels:
           severity: warning
@@ -264,18 +461,200 @@ groups:
           summary: >-
             NUMA node {{ $labels.numa_node }} on {{ $labels.instance }} has {{ $value | humanizePercentage }}
             of its memory available, while another has room.
+          description: "Next step: find the process with `numastat -p`, and let it interleave its memory or use another node."
           runbook_url: docs/alerts.md#toponumanodeoutofmemory
 
-  # A graph of the whole fleet reads these few series rather than several for each card.
+  # A graph of the whole fleet reads these few series rather than several for each card. From here on, a card is known by
+  # its cluster, instance and address, so that one which is scraped twice counts once.
   - name: topo-exporter.fleet
     interval: 1m
     rules:
+      - record: instance_gpu_model:topo_gpu:info
+        expr: topk by (cluster, instance, pci_bus_id) (1, group by (cluster, instance, pci_bus_id, model) (topo_gpu_info))
+
+      - record: cluster_model_state:topo_gpu_state:sum
+        expr: |
+          count by (cluster, model, state) (
+            group by (cluster, instance, pci_bus_id, state) (topo_gpu_state == 1)
+            * on (cluster, instance, pci_bus_id) group_left (model) instance_gpu_model:topo_gpu:info
+          )
+
       - record: state:topo_gpu_state:sum
-        expr: sum by (state) (max by (instance, pci_bus_id, state) (topo_gpu_state))
+        expr: |
+          sum by (state) (cluster_model_state:topo_gpu_state:sum)
+          or 0 * group by (state) (topo_gpu_state)
 
       - record: model:topo_gpu_available:sum
         expr: |
-          sum by (model) (
-            max by (instance, pci_bus_id, model) (topo_gpu_info{model!=""})
-            * on (instance, pci_bus_id) group_left () max by (instance, pci_bus_id) (topo_gpu_available)
+          sum by (model) (cluster_model_state:topo_gpu_state:sum{state="available", model!=""})
+          or 0 * group by (model) (cluster_model_state:topo_gpu_state:sum{model!=""})
+
+      - record: cluster_model_reason:topo_gpu_unhealthy:sum
+        expr: |
+          count by (cluster, model, reason) (
+            group by (cluster, instance, pci_bus_id, reason) (
+              topo_gpu_unavailable_reason{reason=~"lost|hung|reset_required|memory_fault|xid|fabric|hardware|no_driver|driver_.*|denied|unreadable"}
+              or topo_gpu_degraded_reason
+            )
+            * on (cluster, instance, pci_bus_id) group_left (model) instance_gpu_model:topo_gpu:info
+          )
+
+      - record: cluster_model_remedy:topo_gpu_remedy_info:sum
+        expr: |
+          count by (cluster, model, remedy) (
+            group by (cluster, instance, pci_bus_id, remedy) (topo_gpu_remedy_info)
+            * on (cluster, instance, pci_bus_id) group_left (model) instance_gpu_model:topo_gpu:info
+          )
+
+  # The mean load of each card and slice over the past minute.
+  - name: topo-exporter.load
+    interval: 1m
+    rules:
+      # The energy counter also sees what happens between two scrapes.
+      - record: instance_gpu:topo_gpu_power_watts:avg1m
+        expr: max by (cluster, instance, pci_bus_id) (rate(topo_gpu_energy_joules_total[2m]) or topo_gpu_power_watts)
+
+      # A slice has no utilization of its own, but its graphics unit says the same.
+      - record: instance_gpu_unit:topo_gpu_active_ratio:avg1m
+        labels:
+          unit: any
+        expr: |
+          max by (cluster, instance, pci_bus_id, mig_uuid) (
+            avg_over_time(topo_gpu_utilization_ratio[1m]) or avg_over_time(topo_mig_active_ratio{unit="graphics"}[1m])
+          )
+
+      - record: instance_gpu_unit:topo_gpu_active_ratio:avg1m
+        expr: |
+          max by (cluster, instance, pci_bus_id, mig_uuid, unit) (
+            avg_over_time(topo_gpu_active_ratio{unit=~"sm|tensor"}[1m])
+            or avg_over_time(topo_mig_active_ratio{unit=~"sm|tensor"}[1m])
+          )
+
+      - record: cluster_model:topo_gpu_power_watts:sum
+        expr: |
+          sum by (cluster, model) (
+            instance_gpu:topo_gpu_power_watts:avg1m
+            * on (cluster, instance, pci_bus_id) group_left (model) instance_gpu_model:topo_gpu:info
+          )
+
+      - record: cluster_model_unit:topo_gpu_active_ratio:sum
+        expr: |
+          sum by (cluster, model, unit) (
+            instance_gpu_unit:topo_gpu_active_ratio:avg1m{mig_uuid=""}
+            * on (cluster, instance, pci_bus_id) group_left (model) instance_gpu_model:topo_gpu:info
+          )
+
+      - record: cluster_model_unit:topo_gpu_active_ratio:count
+        expr: |
+          count by (cluster, model, unit) (
+            instance_gpu_unit:topo_gpu_active_ratio:avg1m{mig_uuid=""}
+            * on (cluster, instance, pci_bus_id) group_left (model) instance_gpu_model:topo_gpu:info
+          )
+
+  # The dashboard takes each sample of these rules for one minute, so keep the interval.
+  - name: topo-exporter.workloads
+    interval: 1m
+    rules:
+      # A slice's part of its card goes by its memory. The parts of a card add up to 1.
+      - record: instance_gpu_slice:topo_mig_share:ratio
+        expr: |
+          max by (cluster, instance, pci_bus_id, mig_uuid) (topo_mig_memory_total_bytes)
+          / ignoring (mig_uuid) group_left ()
+            sum without (mig_uuid) (max by (cluster, instance, pci_bus_id, mig_uuid) (topo_mig_memory_total_bytes))
+
+      # The workloads of a card or slice weigh alike. Without any, the users who keep it busy weigh by their memory.
+      - record: instance_gpu_workload:topo_gpu_holder:weight
+        expr: |
+          max by (cluster, instance, pci_bus_id, mig_uuid, workload_namespace, workload) (
+            topo_gpu_allocation_info
+            or on (cluster, instance, pci_bus_id) label_replace(
+              topo_gpu_owner_memory_bytes > 0 and ignoring (user) topo_gpu_processes > 0,
+              "workload_namespace", "$1", "user", "(.*)"
+            )
+          )
+
+      - record: instance_gpu_workload:topo_gpu_part:ratio
+        expr: |
+          (
+            instance_gpu_workload:topo_gpu_holder:weight{mig_uuid=""}
+            or instance_gpu_workload:topo_gpu_holder:weight
+              * ignoring (workload_namespace, workload) group_left () instance_gpu_slice:topo_mig_share:ratio
+          )
+          / ignoring (workload_namespace, workload) group_left ()
+            sum without (workload_namespace, workload) (instance_gpu_workload:topo_gpu_holder:weight)
+
+      # A card can be held whole and by its slices at once, which must not make it more than one card.
+      - record: instance_gpu_workload:topo_gpu_share:ratio
+        expr: |
+          instance_gpu_workload:topo_gpu_part:ratio
+          / on (cluster, instance, pci_bus_id) group_left ()
+            clamp_min(sum by (cluster, instance, pci_bus_id) (instance_gpu_workload:topo_gpu_part:ratio), 1)
+          * on (cluster, instance, pci_bus_id) group_left (model) instance_gpu_model:topo_gpu:info
+
+      - record: workload:topo_gpu_held:sum
+        expr: sum without (instance, pci_bus_id, mig_uuid) (instance_gpu_workload:topo_gpu_share:ratio)
+
+      - record: workload:topo_gpu_power_watts:sum
+        expr: |
+          sum without (instance, pci_bus_id, mig_uuid) (
+            instance_gpu_workload:topo_gpu_share:ratio
+            * on (cluster, instance, pci_bus_id) group_left () instance_gpu:topo_gpu_power_watts:avg1m
+          )
+
+  # For each unit, how many GPUs' worth of it a workload had that could be measured, and how many of those were active.
+  - name: topo-exporter.workload-activity
+    interval: 1m
+    rules:
+      - record: workload_unit:topo_gpu_measured:sum
+        labels:
+          unit: any
+        expr: |
+          sum without (instance, pci_bus_id, mig_uuid) (
+            instance_gpu_workload:topo_gpu_share:ratio
+            and on (cluster, instance, pci_bus_id, mig_uuid) instance_gpu_unit:topo_gpu_active_ratio:avg1m{unit="any"}
+          )
+
+      - record: workload_unit:topo_gpu_active:sum
+        labels:
+          unit: any
+        expr: |
+          sum without (instance, pci_bus_id, mig_uuid) (
+            instance_gpu_workload:topo_gpu_share:ratio
+            * on (cluster, instance, pci_bus_id, mig_uuid) group_left () instance_gpu_unit:topo_gpu_active_ratio:avg1m{unit="any"}
+          )
+
+      - record: workload_unit:topo_gpu_measured:sum
+        labels:
+          unit: sm
+        expr: |
+          sum without (instance, pci_bus_id, mig_uuid) (
+            instance_gpu_workload:topo_gpu_share:ratio
+            and on (cluster, instance, pci_bus_id, mig_uuid) instance_gpu_unit:topo_gpu_active_ratio:avg1m{unit="sm"}
+          )
+
+      - record: workload_unit:topo_gpu_active:sum
+        labels:
+          unit: sm
+        expr: |
+          sum without (instance, pci_bus_id, mig_uuid) (
+            instance_gpu_workload:topo_gpu_share:ratio
+            * on (cluster, instance, pci_bus_id, mig_uuid) group_left () instance_gpu_unit:topo_gpu_active_ratio:avg1m{unit="sm"}
+          )
+
+      - record: workload_unit:topo_gpu_measured:sum
+        labels:
+          unit: tensor
+        expr: |
+          sum without (instance, pci_bus_id, mig_uuid) (
+            instance_gpu_workload:topo_gpu_share:ratio
+            and on (cluster, instance, pci_bus_id, mig_uuid) instance_gpu_unit:topo_gpu_active_ratio:avg1m{unit="tensor"}
+          )
+
+      - record: workload_unit:topo_gpu_active:sum
+        labels:
+          unit: tensor
+        expr: |
+          sum without (instance, pci_bus_id, mig_uuid) (
+            instance_gpu_workload:topo_gpu_share:ratio
+            * on (cluster, instance, pci_bus_id, mig_uuid) group_left () instance_gpu_unit:topo_gpu_active_ratio:avg1m{unit="tensor"}
           )

@@ -96,6 +96,7 @@ def test_the_image_is_small_and_has_what_the_drivers_library_links(archives):
         with tarfile.open(fileobj=image.extractfile(layer)) as files:
             names = {name.rpartition("/")[2] for name in files.getnames()}
     assert {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"} <= names
+    assert "ld.so.cache" in names, "the container toolkit's hook would make none"
 
 
 def test_the_host_and_a_pods_gpu(guest, plane, held):

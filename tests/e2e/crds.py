@@ -24,16 +24,27 @@ def structural(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str,
 
 def crd(kind: str) -> dict[str, Any]:
     schema = json.loads(tool("monitoring-schemas", f"{kind}.json").read_text())
-    root = {"type": "object", "properties": {"spec": structural(schema["properties"]["spec"], schema["$defs"])}}
-    group, plural = "monitoring.coreos.com", f"{kind.lower()}s"
+    spec = structural(schema["properties"]["spec"], schema["$defs"])
+    return definition("monitoring.coreos.com", "v1", kind, "Namespaced", spec)
+
+
+def definition(group: str, version: str, kind: str, scope: str, spec: dict[str, Any]) -> dict[str, Any]:
+    root = {"type": "object", "properties": {"spec": spec}}
+    plural = f"{kind.lower()}s"
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         "metadata": {"name": f"{plural}.{group}"},
         "spec": {
             "group": group,
-            "scope": "Namespaced",
+            "scope": scope,
             "names": {"kind": kind, "plural": plural},
-            "versions": [{"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": root}}],
+            "versions": [{"name": version, "served": True, "storage": True, "schema": {"openAPIV3Schema": root}}],
         },
     }
+
+
+# No package holds the schema of Node Feature Discovery's rule, so this takes any fields.
+NODE_FEATURE_RULE = definition(
+    "nfd.k8s-sigs.io", "v1alpha1", "NodeFeatureRule", "Cluster", {"x-kubernetes-preserve-unknown-fields": True}
+)

@@ -12,9 +12,15 @@ from prometheus import Prometheus
 DASHBOARDS: dict[str, Any] = {file.stem: json.loads(file.read_text()) for file in REPO.glob("dashboards/*.json")}
 
 
+def interpolate(promql: str, variables: Mapping[str, str]) -> str:
+    """The filters are set to All unless they are given."""
+    chosen = {"cluster": ".*", "model": ".*", **variables}
+    return re.sub(r"\$([a-z_]+)", lambda name: chosen[name[1]], promql)
+
+
 def ask(server: Prometheus, target: Any, variables: Mapping[str, str], seconds: int, step: int) -> list[Series]:
     """Runs one query of a panel. A graph covers the last `seconds`, and gives the last point of each line."""
-    promql = re.sub(r"\$([a-z_]+)", lambda name: variables[name[1]], target["expr"])
+    promql = interpolate(target["expr"], variables)
     if not target["range"]:
         return server.query(promql)
     now = time.time()

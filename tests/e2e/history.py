@@ -9,13 +9,16 @@ from typing import Any
 
 import yaml
 
-from harness import Scrape, Series
+from harness import BINARY, Scrape, Series, run
+from machine import Machine
 from prometheus import RULES, promtool
 
 HOST = "gpu-01"
-ALERTS: set[str] = {
-    rule["alert"] for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"] if "alert" in rule
+GROUPS = yaml.safe_load(RULES.read_text())["groups"]
+DESCRIPTIONS: dict[str, str] = {
+    rule["alert"]: rule["annotations"]["description"] for group in GROUPS for rule in group["rules"] if "alert" in rule
 }
+ALERTS = set(DESCRIPTIONS)
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,12 @@ class Alert:
 def selector(name: str, labels: Mapping[str, str]) -> str:
     pairs = (f"{label}={json.dumps(value)}" for label, value in sorted(labels.items()) if value)
     return f"{name}{{{','.join(pairs)}}}"
+
+
+def look(machine: Machine, *flags: str) -> Scrape:
+    """One scrape of a machine, from an exporter that remembers nothing."""
+    alone = ["--config.file=/dev/null", "--state.dir=/nonexistent"]
+    return Scrape(run("env", "-i", f"STANDIN_NVML={machine.nvml}", BINARY, "metrics", *alone, *machine.flags, *flags))
 
 
 class History:
@@ -46,7 +55,7 @@ class History:
     @property
     def target(self) -> dict[str, str]:
         pod = {"namespace": "monitoring", "pod": f"topo-exporter-{self.pods}", "container": "exporter"}
-        return {"job": self.job, "instance": HOST, **(pod if self.kubernetes else {})}
+        return {"job": self.job, "instance": HOST, "cluster": "east", **(pod if self.kubernetes else {})}
 
     def store(self, minutes: int, series: Iterable[Series]) -> None:
         for each in series:
@@ -70,11 +79,14 @@ class History:
     def expect(self, *alerts: Alert) -> None:
         """At the last minute so far, these alerts fire and no others."""
         assert {alert.name for alert in alerts} <= ALERTS
+        kept = {label: value for label, value in self.target.items() if label != "pod"}
         for name in sorted(ALERTS):
+            # A description that is a template must be given.
+            usual = {"runbook_url": f"docs/alerts.md#{name.lower()}", "description": DESCRIPTIONS[name]}
             firing = [
                 {
-                    "exp_labels": {"instance": HOST, **alert.labels},
-                    "exp_annotations": {"runbook_url": f"docs/alerts.md#{name.lower()}", **alert.annotations},
+                    "exp_labels": {**kept, **alert.labels},
+                    "exp_annotations": {**usual, **alert.annotations},
                 }
                 for alert in alerts
                 if alert.name == name
@@ -85,6 +97,12 @@ class History:
         """At the last minute so far, the query gives these GPUs and no others."""
         samples = [{"labels": selector("", {"pci_bus_id": bus}), "value": 1} for bus in buses]
         test = {"expr": f"group by (pci_bus_id) ({promql})", "eval_time": f"{self.minute - 1}m", "exp_samples": samples}
+        self.query_tests.append(test)
+
+    def expect_values(self, promql: str, values: Iterable[tuple[Mapping[str, str], float]]) -> None:
+        """At the last minute so far, the query gives these series, to three decimals."""
+        samples = [{"labels": selector("", labels), "value": round(value * 1000)} for labels, value in values]
+        test = {"expr": f"round(1000 * ({promql}))", "eval_time": f"{self.minute - 1}m", "exp_samples": samples}
         self.query_tests.append(test)
 
     def check(self) -> None:
@@ -101,6 +119,6 @@ class History:
             "alert_rule_test": self.alert_tests,
             "promql_expr_test": self.query_tests,
         }
-        groups = [group["name"] for group in yaml.safe_load(RULES.read_text())["groups"]]
+        groups = [group["name"] for group in GROUPS]
         self.file.write_text(json.dumps({"rule_files": [str(RULES)], "group_eval_order": groups, "tests": [test]}))
         promtool("test", "rules", self.file)

@@ -16,6 +16,7 @@ NODE_BYTES = 256 * GIB
 GPU_BYTES, GPU_RESERVED_BYTES = 85520809984, 503316480
 # Vendor, device and class.
 BRIDGE, H100, CONNECTX = (0x1000, 0xC030, 0x060400), (0x10DE, 0x2330, 0x030200), (0x15B3, 0x1021, 0x020700)
+FIRST_SERIAL = 1650000000000
 BOOT_ID = "5b0c3f0e-7a52-4c41-9d1e-2f6a8c1d4e90"
 
 
@@ -56,6 +57,12 @@ class Gpu:
     @property
     def bus(self) -> str:
         return self.sysfs.name
+
+    @property
+    def name(self) -> str:
+        """How an alert names it."""
+        slot = int(self.file.name.removeprefix("gpu"))
+        return f"GPU {slot} ({self.uuid}, serial {FIRST_SERIAL + slot})"
 
     def set(self, **keys: object) -> None:
         script(self.file, keys)
@@ -208,7 +215,7 @@ class Machine:
         gpu = Gpu(self.nvml / f"gpu{slot}", plug(slot % 2, H100), f"GPU-{self._uuid(slot)}")
         self.bind(gpu, "nvidia")
         gpu.file.write_text((REPO / "tests/standin/healthy-gpu").read_text())
-        gpu.set(uuid=gpu.uuid, bus=f"0000{gpu.bus.upper()}", serial=1650000000000 + slot, minor=slot)
+        gpu.set(uuid=gpu.uuid, bus=f"0000{gpu.bus.upper()}", serial=FIRST_SERIAL + slot, minor=slot)
         self.gpus.append(gpu)
         if nics and slot % 2 == 0:
             card = plug(2, CONNECTX)

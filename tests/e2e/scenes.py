@@ -7,12 +7,14 @@ from pathlib import Path
 from harness import Server, wait_for
 from machine import GIB, Machine
 
+IDLE = ",".join(f"{metric},0" for metric in (1, 2, 3, 5, 10, 11, 12, 13, 20, 21, 60, 61))
+
 
 def hgx(folder: Path, standin: Path) -> Machine:
-    """Eight GPUs on NVSwitches, two nodes, four NICs."""
+    """Eight GPUs on NVSwitches, two nodes, four NICs. They lack the energy counter, which would stand still."""
     machine = Machine(folder, standin, nics=True)
     for gpu in machine.gpus:
-        gpu.set(nvlinks=",".join(["switch"] * 18))
+        gpu.set(nvlinks=",".join(["switch"] * 18), nvlink4_errors="0,0,0", activity=IDLE, energy="")
     return machine
 
 
@@ -29,7 +31,7 @@ def working(folder: Path, standin: Path) -> Iterator[Server]:
         machine.add_process(pid, user, uid=pid)
     for gpu in machine.gpus[:6]:
         gpu.use(60 * GIB, pid=1001, utilization=90)
-        gpu.set(temperature=68, power=540000)
+        gpu.set(temperature=68, power=540000, activity="1,95,2,80,3,20,5,60,10,30,11,0,12,1,13,0,20,9,21,9,60,9,61,9")
     machine.gpus[6].use(20 * GIB, pid=1002)
     machine.gpus[7].use(10 * GIB, pid=1003, utilization=50)
     machine.allocate(101, "alice", machine.gpus[:6])
@@ -39,6 +41,7 @@ def working(folder: Path, standin: Path) -> Iterator[Server]:
         wait_for(lambda: running.scrape().select("topo_gpu_processes", pci_bus_id=machine.gpus[7].bus), "the driver")
         (machine.nvml / "xids").write_text("7 31\n")
         wait_for(lambda: running.scrape().select("topo_gpu_xid_errors_total"), "the Xid")
+        wait_for(lambda: running.scrape().select("topo_gpu_active_ratio"), "a profiling window")
         yield running
 
 
@@ -46,7 +49,7 @@ def scattered(folder: Path, standin: Path) -> AbstractContextManager[Server]:
     """No NVLink and no scheduler. Two GPUs of each node are available."""
     machine = Machine(folder, standin, nics=True)
     for slot, gpu in enumerate(machine.gpus):
-        gpu.set(name="NVIDIA H100 PCIe")
+        gpu.set(name="NVIDIA H100 PCIe", energy="")
         if slot % 4 < 2:
             gpu.use(30 * GIB, pid=1001, utilization=70)
     return machine.serve()

@@ -8,12 +8,13 @@ from collections.abc import Callable
 
 import pytest
 
-from harness import BINARY, REPO, Scrape, Series, run
-from history import ALERTS, HOST, Alert, History
+from harness import REPO, Series
+from history import ALERTS, HOST, Alert, History, look
 from machine import GIB, Machine, write
 from prometheus import RULES, promtool
 
 DOC = (REPO / "docs/alerts.md").read_text()
+NODE = {"node": HOST, "instance": "kube-state-metrics", "cluster": "east"}
 FIRST, SECOND = "0000:13:00.0", "0000:14:00.0"
 
 
@@ -38,10 +39,6 @@ def starting(tmp_path_factory, standin):
     return scrape
 
 
-def look(machine, *flags):
-    return Scrape(run("env", "-i", f"STANDIN_NVML={machine.nvml}", BINARY, "metrics", *machine.flags, *flags))
-
-
 def of_host(name, severity, summary, **annotations):
     return Alert(name, {"severity": severity}, {"summary": summary, **annotations})
 
@@ -51,8 +48,32 @@ def of_gpu(name, severity, bus, predicate, **annotations):
     return Alert(name, {"severity": severity, "pci_bus_id": bus}, {"summary": summary, **annotations})
 
 
-def faulty(reason):
-    return of_gpu("TopoGpuFaulty", "critical", FIRST, "is faulty", reason=reason)
+STEPS = {
+    "replace": "drain the card, and have it replaced",
+    "reboot": "drain and reboot the node",
+    "reset": "drain the card, and run `nvidia-smi --gpu-reset`",
+    "restart_fabric": "restart nvidia-fabricmanager, and read its log",
+    "inspect": "run `topo-exporter status` on the host, which names the cause",
+}
+
+
+def advice(gpus, remedy, holders=""):
+    return "\n".join(f"{gpu.name}{holders}. Next step ({remedy}): {STEPS[remedy]}." for gpu in gpus)
+
+
+def faulty(gpu, reason, remedy, holders=""):
+    description = advice([gpu], remedy, holders)
+    return of_gpu("TopoGpuFaulty", "critical", gpu.bus, "is faulty", reason=reason, description=description)
+
+
+def unknown(gpu, reason):
+    predicate = "has had no verdict for 15 minutes"
+    return of_gpu("TopoGpuUnknown", "warning", gpu.bus, predicate, reason=reason, description=advice([gpu], "inspect"))
+
+
+def of_all(name, severity, gpus, predicate, reason, remedy):
+    summary = f"{len(gpus)} GPUs on {HOST} {predicate}."
+    return of_host(name, severity, summary, reason=reason, description=advice(gpus, remedy))
 
 
 def driver_down(reason):
@@ -86,19 +107,123 @@ def test_a_faulty_gpu_pages_once_through_a_new_reason_a_late_reading_and_a_resta
     history.expect()
     gpu.set(remapped="0,1,0,0", recovery=1)
     history.serve(1, look(host))
-    history.expect(faulty("reset_required"))
+    history.expect(faulty(gpu, "reset_required", "reset"))
     history.restart(starting)
-    history.expect(faulty("memory_fault, reset_required"))
-    gpu.set(remapped="0,1,1,0")
-    history.serve(1, look(host))
-    history.expect(faulty("memory_fault, reset_required"))
+    history.expect(faulty(gpu, "memory_fault, reset_required", "reset"))
     gpu.set(remapped="0,1,0,0", recovery=0)
     gpu.fault("memory", "error:999")
-    history.serve(2, look(host))
-    history.expect(faulty("memory_fault, reset_required"))
-    gpu.fault("memory", "none")
     history.serve(1, look(host))
+    page = faulty(gpu, "memory_fault, reset_required", "reset")
+    history.expect(page)
+    gpu.fault("memory", "none")
+    history.serve(29, look(host))
+    history.expect(page)
+    history.serve(2, look(host))
     history.expect()
+    history.check()
+
+
+def test_the_page_names_the_workload_and_stays_while_the_exporter_is_away(history, host):
+    gpu = host.gpus[1]
+    host.allocate(101, "alice", [gpu])
+    host.allocate(102, "bob", [gpu])
+    gpu.set(remapped="0,8,0,1")
+    history.serve(3, look(host, *host.slurm_flags))
+    page = faulty(gpu, "memory_fault", "replace", ", held by alice/101 and bob/102")
+    history.expect(page)
+    history.down(14)
+    history.expect(faulty(gpu, "memory_fault", "replace"), UNWATCHED)
+    history.serve(1, look(host, *host.slurm_flags))
+    history.expect(page)
+    history.check()
+
+
+@pytest.mark.parametrize("cards", [1, 2])
+def test_a_page_lasts_through_a_long_repair_and_while_the_card_cannot_be_read(history, host, cards):
+    firing = 'count(ALERTS{alertname="TopoGpuFaulty", alertstate="firing"})'
+    sound = look(host)
+    for gpu in host.gpus[:cards]:
+        gpu.set(remapped="0,8,0,1")
+    history.serve(6, look(host))
+    history.down(120)
+    history.expect_values(firing, [({}, 1)])
+    for gpu in host.gpus[:cards]:
+        gpu.set(remapped="0,0,0,0")
+        gpu.fault("memory", "error:999")
+    history.serve(60, look(host))
+    history.expect_values(firing, [({}, 1)])
+    history.serve(32, sound)
+    history.expect()
+    history.check()
+
+
+def test_a_gpu_that_fails_for_a_minute_now_and_then_pages_until_that_has_stopped(history, host):
+    gpu = host.gpus[0]
+    with host.serve("--sample.min-interval=0s", "--sample.timeout=20s") as exporter:
+        history.serve(3, exporter.scrape())
+        for turn in range(6):
+            gpu.set(recovery=2)
+            history.serve(1, exporter.scrape())
+            gpu.set(recovery=0)
+            history.serve(4, sound := exporter.scrape())
+            history.expect(*([faulty(gpu, "reset_required", "reboot")] if turn else []))
+    history.serve(60, sound)
+    history.expect()
+    history.check()
+
+
+def test_a_fault_just_before_a_reboot_is_quiet(history, host):
+    sound = look(host)
+    host.gpus[0].fault("*", "error:15")
+    history.serve(5, sound)
+    history.serve(1, look(host))
+    history.down(9)
+    history.expect()
+    history.serve(3, sound)
+    history.expect()
+    history.check()
+
+
+def test_a_fabric_has_some_minutes_to_start_and_is_then_one_page_for_the_host(history, host):
+    sound = look(host)
+    for gpu in host.gpus:
+        gpu.set(fabric="1,0")
+    down = look(host)
+    for _ in range(2):
+        history.down(3)
+        history.serve(5, down)
+        history.serve(1, sound)
+        history.expect()
+    history.serve(40, sound)
+    history.expect()
+    history.serve(11, down)
+    history.expect(of_all("TopoGpuFaulty", "critical", host.gpus, "are faulty", "fabric", "restart_fabric"))
+    history.check()
+
+
+def test_a_fault_of_every_gpu_is_one_page(history, host):
+    for gpu in host.gpus:
+        gpu.set(recovery=2)
+    history.serve(4, look(host))
+    history.expect(of_all("TopoGpuFaulty", "critical", host.gpus, "are faulty", "reset_required", "reboot"))
+    history.check()
+
+
+def test_a_degradation_warns_for_its_card_or_for_the_host(history, host):
+    first, second = host.gpus
+    first.set(nvlinks="switch,switch")
+    second.set(nvlinks="switch,down")
+    history.serve(10, look(host))
+    history.expect()
+    history.serve(1, look(host))
+    description = advice([second], "reset")
+    history.expect(
+        of_gpu("TopoGpuDegraded", "warning", SECOND, "is degraded", reason="nvlink", description=description)
+    )
+    for gpu in host.gpus:
+        gpu.set(nvlinks="", throttle=0x80)
+    history.serve(45, look(host))
+    history.expect(of_all("TopoGpuDegraded", "warning", host.gpus, "are degraded", "power_brake", "inspect"))
     history.check()
 
 
@@ -112,11 +237,13 @@ def test_a_passing_fault_is_quiet(history, host):
     history.check()
 
 
-def test_a_lost_gpu_is_faulty_and_missed(history, host):
-    history.serve(5, look(host))
-    host.gpus[0].fault("*", "error:15")
-    history.serve(12, look(host))
-    history.expect(faulty("lost"), DROPPED)
+@pytest.mark.parametrize("flags", [[], ["--gpu.expected=2"]])
+def test_a_lost_gpu_is_one_page(history, host, flags):
+    with host.serve("--sample.min-interval=0s", "--sample.timeout=20s", *flags) as exporter:
+        history.serve(5, exporter.scrape())
+        host.gpus[0].fault("*", "error:15")
+        history.serve(30, exporter.scrape())
+    history.expect(faulty(host.gpus[0], "lost", "reboot"))
     history.check()
 
 
@@ -124,14 +251,12 @@ def test_a_gpu_is_unknown_for_long(history, host, starting):
     host.gpus[1].fault("memory", "error:999")
     history.serve(8, look(host))
     history.restart(starting)
-    history.serve(4, look(host))
+    history.serve(5, look(host))
     history.expect()
     history.serve(1, look(host))
-    history.expect(
-        of_gpu("TopoGpuUnknown", "warning", SECOND, "has had no verdict for 15 minutes", reason="unreadable")
-    )
+    history.expect(unknown(host.gpus[1], "unreadable"))
     host.gpus[1].fault("memory", "none")
-    history.serve(1, look(host))
+    history.serve(2, look(host))
     history.expect()
     history.check()
 
@@ -153,7 +278,7 @@ def test_a_dead_driver_pages_once_for_the_host(history, host, starting, fault, s
     history.expect(driver_down(status))
     history.serve(70, dead)
     history.expect(driver_down(status))
-    history.serve(1, sound)
+    history.serve(11, sound)
     history.expect()
     history.check()
 
@@ -206,7 +331,7 @@ def test_a_gpu_is_missing_against_the_expected_count(history, host):
     history.expect()
     history.serve(1, short)
     history.expect(of_host("TopoGpuMissing", "critical", f"{HOST} lacks 1 of its expected GPUs."))
-    history.serve(6, look(host, "--gpu.expected=1"))
+    history.serve(36, look(host, "--gpu.expected=1"))
     history.expect()
     history.check()
 
@@ -275,10 +400,31 @@ def test_other_targets_and_retired_hosts_are_not_missed(history, host):
 def test_a_pod_that_cannot_start_is_no_target_and_still_pages(tmp_path, host):
     history = History(tmp_path, kubernetes=True)
     history.serve(5, look(host))
-    pod = {"namespace": "monitoring", "pod": "topo-exporter-1", "node": HOST, "instance": "kube-state-metrics"}
+    pod = {"namespace": "monitoring", "pod": "topo-exporter-1", **NODE}
     owner = {"created_by_kind": "DaemonSet", "created_by_name": "gpus-topo-exporter"}
     history.store(11, [Series("kube_pod_info", pod | owner, 1)])
     history.expect(UNWATCHED)
+    history.check()
+
+
+@pytest.mark.parametrize(("nodes", "severity"), [([HOST], "critical"), ([], "warning"), (["gpu-02"], None)])
+def test_an_upgrade_that_never_brings_the_pod_back(history, host, nodes, severity):
+    known = [Series("kube_node_info", NODE | {"node": node}, 1) for node in nodes]
+    history.serve(5, look(host))
+    history.store(29, known)
+    history.expect()
+    history.store(120, known)
+    summary = f"{HOST} has had no topo-exporter for 30 minutes, so its GPUs are not watched."
+    history.expect(*([of_host("TopoExporterGone", severity, summary)] if severity else []))
+    history.serve(1, look(host))
+    history.expect()
+    history.check()
+
+
+def test_what_earlier_rules_recorded_without_the_cluster_is_no_gone_host(history, host):
+    history.store(5, [Series("job_instance:topo_gpu_host:bool", {"job": history.job, "instance": HOST}, 1)])
+    history.serve(40, look(host))
+    history.expect()
     history.check()
 
 
@@ -376,7 +522,10 @@ def test_a_gpu_is_allocated_but_idle(history, host):
     history.expect()
     history.serve(1, idle)
     predicate = "has been allocated but idle for an hour"
-    history.expect(of_gpu("TopoGpuAllocatedButIdle", "info", FIRST, predicate, holder="bob/102"))
+    description = f"{host.gpus[0].name}, held by bob/102. Next step: ask the holder to use the card or to give it back."
+    history.expect(
+        of_gpu("TopoGpuAllocatedButIdle", "info", FIRST, predicate, holder="bob/102", description=description)
+    )
     host.gpus[0].use(GIB, pid=1001, utilization=3)
     history.serve(1, look(host, *host.slurm_flags))
     history.serve(55, idle)
@@ -393,7 +542,9 @@ def test_a_gpu_is_in_use_but_not_allocated(history, host, starting):
     history.expect()
     history.serve(1, stray)
     predicate = "is in use, but the scheduler thinks it is free"
-    history.expect(of_gpu("TopoGpuInUseButNotAllocated", "warning", SECOND, predicate))
+    step = "find the process with `nvidia-smi`, and end it or name it in --gpu.ignore-processes"
+    description = f"{host.gpus[1].name}. Next step: {step}."
+    history.expect(of_gpu("TopoGpuInUseButNotAllocated", "warning", SECOND, predicate, description=description))
     host.allocate(101, "alice", host.gpus[1:])
     history.serve(1, look(host, *host.slurm_flags))
     history.expect()
@@ -407,8 +558,12 @@ def absent_kubelet(machine):
 def test_a_silent_scheduler_accuses_nobody(history, host):
     host.gpus[1].use(GIB, pid=1001, utilization=50)
     history.serve(20, look(host, *absent_kubelet(host)))
-    predicate = "has had no verdict for 15 minutes"
-    history.expect(of_gpu("TopoGpuUnknown", "warning", FIRST, predicate, reason="allocation_unknown"))
+    history.expect(unknown(host.gpus[0], "allocation_unknown"))
+    host.gpus[1].use(0, pid=1001)
+    host.gpus[1].set(compute="")
+    history.serve(20, look(host, *absent_kubelet(host)))
+    predicate = "have had no verdict for 15 minutes"
+    history.expect(of_all("TopoGpuUnknown", "warning", host.gpus, predicate, "allocation_unknown", "inspect"))
     history.check()
 
 
@@ -419,7 +574,9 @@ def test_a_pcie_link_is_narrow(history, host, starting):
     history.serve(4, look(host))
     history.expect()
     history.serve(1, look(host))
-    history.expect(of_gpu("TopoGpuPcieWidthDegraded", "warning", SECOND, "has only 4 of its PCIe lanes"))
+    description = f"{host.gpus[1].name}. Next step (inspect): reseat the card and its riser."
+    predicate = "has only 4 of its PCIe lanes"
+    history.expect(of_gpu("TopoGpuPcieWidthDegraded", "warning", SECOND, predicate, description=description))
     history.check()
 
 

@@ -3,17 +3,21 @@
 import json
 import os
 import tomllib
+from typing import Any
 
 import pytest
 import yaml
 
 from controlplane import CHART, HELM, control_plane, program
-from crds import crd
-from harness import BINARY, REPO, run
+from crds import NODE_FEATURE_RULE, crd
+from harness import BINARY, REPO, exporter, run, wait_for
+from history import ALERTS
+from machine import Machine
+from prometheus import promtool
 
 IMAGE = "--set=image.repository=localhost/topo-exporter"
 SECRET = {"name": "scrape", "key": "value"}
-EVERYTHING = {
+EVERYTHING: dict[str, Any] = {
     "image": {"tag": "1@sha256:" + "0" * 64, "pullPolicy": "Always"},
     "imagePullSecrets": [{"name": "pull"}],
     "env": {"TOPO_GPU_EXPECTED": 8, "TOPO_CPU_ACCESSIBLE_TO": "self", "TOPO_NO_COLLECTOR_COUNTERS": True},
@@ -30,6 +34,9 @@ EVERYTHING = {
         "labels": {"release": "monitoring"},
         "interval": "30s",
         "honorLabels": False,
+        "scrapeTimeout": "20s",
+        "relabelings": [{"action": "replace", "targetLabel": "cluster", "replacement": "east"}],
+        "metricRelabelings": [{"action": "drop", "sourceLabels": ["__name__"], "regex": "topo_gpu_link_info"}],
         "tlsConfig": {"serverName": "topo-exporter", "ca": {"secret": SECRET}},
         "basicAuth": {"username": SECRET, "password": SECRET},
     },
@@ -42,6 +49,21 @@ EVERYTHING = {
     "priorityClassName": "system-node-critical",
     "podLabels": {"team": "platform"},
     "podAnnotations": {"note": "x"},
+    "nameOverride": "",
+    "fullnameOverride": "",
+    "commonLabels": {"owner": "infra"},
+    "quarantine": {"enabled": True, "recoverAfter": "1h", "featuresDir": "/data/features.d"},
+    "serviceAccount": {"create": True, "name": "watcher", "annotations": {"a": "b"}},
+    "service": {"enabled": True, "type": "NodePort", "port": 9400, "labels": {"a": "b"}, "annotations": {"c": "d"}},
+    "serviceMonitor": {"enabled": False},
+    "networkPolicy": {"enabled": True, "from": [{"namespaceSelector": {"matchLabels": {"name": "monitoring"}}}]},
+    "updateStrategy": {"type": "OnDelete"},
+    "podSecurityContext": {"supplementalGroups": [44], "seLinuxOptions": {"type": "spc_t"}},
+    "securityContext": {"readOnlyRootFilesystem": False},
+    "extraArgs": ["--log.format=json"],
+    "extraEnv": [{"name": "TOPO_GPU_VISIBLE", "valueFrom": {"configMapKeyRef": SECRET}}],
+    "extraVolumes": [{"name": "claims", "hostPath": {"path": "/run/lock/topo-exporter"}}],
+    "extraVolumeMounts": [{"name": "claims", "mountPath": "/run/lock/topo-exporter"}],
 }
 
 
@@ -64,8 +86,9 @@ def host_paths(pod):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with control_plane(tmp_path_factory.mktemp("control-plane")) as plane:
-        for kind in ("PodMonitor", "PrometheusRule"):
+        for kind in ("PodMonitor", "ServiceMonitor", "PrometheusRule"):
             plane.apply(crd(kind))
+        plane.apply(NODE_FEATURE_RULE)
         plane.kubectl("wait", "--for=condition=Established", "crd", "--all")
         yield plane
 
@@ -92,7 +115,26 @@ def test_every_option_reaches_the_cluster_from_a_packaged_chart(cluster, tmp_pat
     assert env["TOPO_NVML_LIBRARY"] == "/host/driver/lib/libnvidia-ml.so.1"
     assert (env["TOPO_METRICS_DCGM"], env["NODE_NAME"]["fieldRef"]["fieldPath"]) == ("4.8", "spec.nodeName")
     assert container["livenessProbe"]["httpGet"]["scheme"] == "HTTPS"
-    assert host_paths(pod) == {"/data/kubelet/pod-resources", "/data/topo", "/opt/nvidia", "/dev"}
+    assert host_paths(pod) == {
+        "/data/kubelet/pod-resources",
+        "/data/topo",
+        "/opt/nvidia",
+        "/dev",
+        "/data/features.d",
+        "/run/lock/topo-exporter",
+    }
+    assert (env["TOPO_NFD_FILE"], env["TOPO_RECOVER_AFTER"]) == ("/host/features/all-topo-exporter", "1h")
+    assert env["TOPO_GPU_VISIBLE"] == {"configMapKeyRef": SECRET}
+    assert {"/host/features", "/run/lock/topo-exporter"} <= {each["mountPath"] for each in container["volumeMounts"]}
+    assert (container["args"], pod["serviceAccountName"]) == (["--log.format=json"], "watcher")
+    assert container["securityContext"] == {"privileged": True, "readOnlyRootFilesystem": False}
+    assert pod["securityContext"].items() >= {"runAsUser": 0, "supplementalGroups": [44]}.items()
+    assert daemonset["spec"]["updateStrategy"] == {"type": "OnDelete"}
+    kinds = "daemonset,service,serviceaccount,networkpolicy,nodefeaturerule,podmonitor,prometheusrule"
+    labelled = {each["kind"]: each for each in cluster.get(kinds, "--namespace=all", "--selector=owner=infra")["items"]}
+    assert len(labelled) == 7
+    assert labelled["Service"]["spec"]["ports"][0].items() >= {"port": 9400, "targetPort": "metrics"}.items()
+    assert labelled["NetworkPolicy"]["spec"]["ingress"][0]["from"] == EVERYTHING["networkPolicy"]["from"]
 
     monitor = cluster.get("podmonitor", "all-topo-exporter", "--namespace=all")["spec"]
     (endpoint,) = monitor["podMetricsEndpoints"]
@@ -100,6 +142,8 @@ def test_every_option_reaches_the_cluster_from_a_packaged_chart(cluster, tmp_pat
     assert (endpoint["port"], endpoint["scheme"]) == (container["ports"][0]["name"], "https")
     assert endpoint["relabelings"][0]["sourceLabels"] == ["__meta_kubernetes_pod_node_name"]
     assert endpoint["relabelings"][0]["targetLabel"] == "instance"
+    assert (endpoint["scrapeTimeout"], endpoint["relabelings"][-1]["replacement"]) == ("20s", "east")
+    assert endpoint["metricRelabelings"][-1]["action"] == "drop"
 
     rules = cluster.get("prometheusrule", "all-topo-exporter", "--namespace=all")["spec"]
     assert rules == yaml.safe_load((REPO / "deploy/prometheus/rules.yml").read_text())
@@ -175,7 +219,74 @@ def test_state_and_the_kernel_log_get_what_they_need(values, paths, uid, privile
 
 def test_the_values_of_an_earlier_chart_are_enough():
     flags = ["--set=podMonitor.enabled=true"]
-    assert render(*flags, "--set=metrics=null,state=null,kernelLog=null,podMonitor.honorLabels=null") == render(*flags)
+    later = "metrics state kernelLog quarantine service serviceMonitor serviceAccount networkPolicy commonLabels"
+    assert render(*flags, *(f"--set={name}=null" for name in later.split())) == render(*flags)
+
+
+def test_a_service_monitor_brings_its_service_and_scrapes_as_the_pod_monitor_does(cluster):
+    objects = render("--set=serviceMonitor.enabled=true,nameOverride=gpus,fullnameOverride=watch")
+    dry_run(cluster, objects)
+    found = {each["kind"]: each for each in objects}
+    assert {each["metadata"]["name"] for each in objects} == {"watch"}
+    selector = found["ServiceMonitor"]["spec"]["selector"]["matchLabels"]
+    assert selector["app.kubernetes.io/name"] == "gpus"
+    assert selector.items() <= found["Service"]["metadata"]["labels"].items()
+    assert found["Service"]["spec"]["selector"] == found["DaemonSet"]["spec"]["selector"]["matchLabels"]
+    _, pod_monitor = render("--set=podMonitor.enabled=true")
+    assert found["ServiceMonitor"]["spec"]["endpoints"] == pod_monitor["spec"]["podMetricsEndpoints"]
+
+
+def test_the_rules_take_labels_lose_alerts_and_link_to_a_runbook():
+    values = {
+        "enabled": True,
+        "additionalRuleLabels": {"team": "gpu"},
+        "disabled": {"TopoExporterDown": True, "TopoGpuFaulty": False},
+        "runbookUrl": "https://git.example.com/topo/",
+    }
+    _, rules = render(values={"prometheusRule": values, "fullnameOverride": "watch"})
+    assert 'created_by_name=~\\".*topo-exporter.*|watch' in json.dumps(rules)
+    alerts = [rule for group in rules["spec"]["groups"] for rule in group["rules"] if "alert" in rule]
+    assert {alert["alert"] for alert in alerts} == ALERTS - {"TopoExporterDown"}
+    for alert in alerts:
+        assert alert["labels"]["team"] == "gpu"
+        link = f"https://git.example.com/topo/docs/alerts.md#{alert['alert'].lower()}"
+        assert alert["annotations"]["runbook_url"] == link
+    promtool("check", "rules", "/dev/stdin", stdin=yaml.safe_dump(rules["spec"]))
+
+
+def test_the_quarantine_taints_by_the_label_that_the_exporter_writes_and_spares_the_exporter():
+    daemonset, rule = render("--set=quarantine.enabled=true,podAttribution.enabled=false")
+    pod, _, env = pod_of(daemonset)
+    assert (env["TOPO_RECOVER_AFTER"], pod["securityContext"]["runAsUser"]) == ("30m", 0)
+    assert host_paths(pod) == {"/etc/kubernetes/node-feature-discovery/features.d", "/var/lib/topo-exporter"}
+    assert pod["tolerations"] == [{"operator": "Exists"}] and not pod["automountServiceAccountToken"]
+    (taints,) = rule["spec"]["rules"]
+    label = "topo.feature.node.kubernetes.io/gpu-health"
+    assert taints["matchFeatures"][0]["matchExpressions"] == {label: {"op": "In", "value": ["faulty"]}}
+    assert taints["taints"] == [{"key": label, "value": "faulty", "effect": "NoSchedule"}]
+
+
+def test_it_installs_as_a_subchart_with_a_condition(tmp_path):
+    dependency = {"name": "topo-exporter", "version": "*", "condition": "topo-exporter.enabled"}
+    parent = {"apiVersion": "v2", "name": "parent", "version": "1.0.0", "dependencies": [dependency]}
+    (tmp_path / "Chart.yaml").write_text(yaml.safe_dump(parent))
+    run(program("helm"), "package", CHART, "--destination", tmp_path / "charts")
+    for enabled in (True, False):
+        values = f"--set=topo-exporter.enabled={enabled},topo-exporter.image.repository=x"
+        assert ("kind: DaemonSet" in run(program("helm"), "template", tmp_path, values)) == enabled
+
+
+def test_the_values_for_the_gpu_operator_hold_the_driver_so_that_xids_are_counted(tmp_path, standin):
+    _, _, env = pod_of(*render(f"--values={HELM}/values-gpu-operator.yaml", "--set=podAttribution.enabled=false"))
+    del env["TOPO_WEB_LISTEN_ADDRESS"]
+    machine = Machine(tmp_path / "host", standin, gpus=1)
+    with exporter(*machine.flags, env=env | machine.env) as running:
+        wait_for(lambda: running.scrape().select("topo_gpu_temperature_celsius"), "the driver")
+        with (machine.nvml / "xids").open("r+b", buffering=0) as events:
+            events.write(b"0 31\n" * 10)
+            wait_for(
+                lambda: [it.value for it in running.scrape().select("topo_gpu_xid_errors_total")] == [10], "the Xids"
+            )
 
 
 def test_mig_adds_what_the_runtime_demands():
@@ -206,6 +317,12 @@ def test_the_binary_knows_every_variable_that_the_chart_sets():
         ("podmonitor.enabled=true", "podmonitor"),
         ("podAttribution.enable=false", "enable"),
         ("metrics.dcgm=true", "dcgm"),
+        ("podMonitor.enabled=true,serviceMonitor.enabled=true", "only one of"),
+        ("prometheusRule.enabled=true,prometheusRule.disabled.TopoGpuFalty=true", "no alert is called TopoGpuFalty"),
+        ("prometheusRule.enabled=true,prometheusRule.additionalRuleLabels.severity=page", "cannot set severity"),
+        ("securityContext.privileged=true", "needs privilege: full"),
+        ("quarantine.recoverAfter=30", "recoverAfter"),
+        ("extraEnv[0].name=TOPO_OWNERS", "cannot set TOPO_OWNERS"),
         ("privilege=true", "privilege"),
         ("podMonitor.interval=often", "interval"),
         ("hostDriver.path=/opt/nvidia", "needs privilege: full"),

@@ -49,7 +49,7 @@ def type_check(dashboard, folder):
     run(tsc, "--noEmit", "--strict", "--module", "preserve", "dashboard.ts", cwd=folder)
 
 
-@pytest.mark.parametrize("name", ["fleet", "host"])
+@pytest.mark.parametrize("name", DASHBOARDS)
 def test_dashboard_fits_the_schema(name, tmp_path):
     type_check(DASHBOARDS[name], tmp_path)
 
@@ -64,7 +64,7 @@ def test_the_schema_check_sees_mistakes(tmp_path):
         type_check(dashboard, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["fleet", "host"])
+@pytest.mark.parametrize("name", DASHBOARDS)
 def test_panels_use_the_chosen_data_source_and_do_not_overlap(name):
     panels = DASHBOARDS[name]["panels"]
     assert {panel["datasource"]["uid"] for panel in panels} == {"${datasource}"}

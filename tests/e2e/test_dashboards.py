@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
-from grafana import DASHBOARDS, ask
+from grafana import DASHBOARDS, ask, interpolate
 from machine import GIB, GPU_BYTES, GPU_RESERVED_BYTES
 from prometheus import RULES, job, prometheus
 from scenes import SCENES, empty
@@ -30,6 +30,8 @@ def fleet(tmp_path_factory, standin):
         with empty(folder / "gone", standin) as gone:
             # The job's name says nothing of ours, as when pods are found by annotation.
             jobs = [job("hosts", targets | {"gone": gone.address})]
+            for config in jobs[0]["static_configs"]:  # type: ignore[attr-defined]
+                config["labels"]["cluster"] = "west" if config["labels"]["instance"] == "scattered" else "east"
             server = running.enter_context(
                 prometheus(folder, interval="2s", scrape_configs=jobs, rule_files=["rules.yml"])
             )
@@ -50,15 +52,17 @@ def table(panel, results):
             if not same:
                 rows.append(series.labels | {column: series.value})
     organize = panel["transformations"][-1]["options"]
+    if not rows:
+        return set()
     shown = {name for row in rows for name in row} - set(organize["excludeByName"])
     assert shown == set(organize["renameByName"]), "each column is either named or hidden"
-    columns = sorted(shown - {"uuid", "mig_uuid"}, key=organize["indexByName"].get)
+    columns = sorted(shown - {"uuid", "mig_uuid", "cluster"}, key=organize["indexByName"].get)
     return {tuple(row.get(name) for name in columns) for row in rows}
 
 
-def show(server, panel, instance):
+def show(server, panel, instance, **filters):
     """What a reader sees: a table's rows, a matrix's cells, or else the last value under each name."""
-    variables = {"instance": instance, "idle": f"{IDLE_SECONDS}s"}
+    variables = {"instance": instance, "idle": f"{IDLE_SECONDS}s", **filters}
     results = [ask(server, target, variables, seconds=4, step=1) for target in panel["targets"]]
     last = panel.get("transformations", [{"id": None}])[-1]
     if last["id"] == "organize":
@@ -103,6 +107,13 @@ FLEET = {
         ("broken", BUS[1], "reset_required"),
         ("broken", BUS[2], "unreadable"),
     },
+    "Unhealthy GPUs by reason": {"lost": 1, "reset_required": 1, "unreadable": 1, "driver_mismatch": 8},
+    "Unhealthy GPUs by remedy": {"reboot": 1, "reset": 1, "inspect": 1, "reload_driver": 8},
+    "Next steps": {("broken", BUS[0], "reboot"), ("broken", BUS[1], "reset"), ("broken", BUS[2], "inspect")}
+    | {("mismatched", bus, "reload_driver") for bus in BUS},
+    "Mean activity": pytest.approx({"any": (5.9 + 2.8) / (24 + 6), "sm": 4.8 / (16 + 7), "tensor": 3.6 / (16 + 7)}),
+    "Power by model": {SXM: 6 * 540 + (2 + 8 + 7) * 71.5, PCIE: 8 * 71.5},
+    "Driver versions": {"580.95.05": 4},
     "Hosts whose driver is down": {("mismatched", "driver_mismatch")},
     "Hosts that lack GPUs": {("broken", 1)},
     "Hosts not reporting": {("gone",)},
@@ -129,6 +140,14 @@ HOST = {
         },
     ),
     "Verdict timeline": ("broken", by_gpu(["faulty", "faulty", "unknown", "disabled", "disabled"] + ["available"] * 3)),
+    "Faults and degradations": (
+        "broken",
+        {f"{BUS[0]} lost": 1, f"{BUS[1]} reset_required": 1, f"{BUS[2]} unreadable": 1},
+    ),
+    "Remedies": ("broken", {f"{BUS[0]} reboot": 1, f"{BUS[1]} reset": 1, f"{BUS[2]} inspect": 1}),
+    "SM activity": ("working", by_gpu([0.8] * 6 + [0] * 2)),
+    "Tensor activity": ("working", by_gpu([0.6] * 6 + [0] * 2)),
+    "Memory activity": ("working", by_gpu([0.3] * 6 + [0] * 2)),
     "Why GPUs are unavailable": ("passthrough", {(BUS[0], "passthrough"), (BUS[1], "passthrough")}),
     "Allocations": ("working", {(bus, "slurm", "alice", "101") for bus in BUS[:6]} | {(BUS[6], "slurm", "bob", "102")}),
     "GPU memory by user": ("working", set(zip(BUS, ["alice"] * 6 + ["bob", "carol"], USED, strict=True))),
@@ -156,6 +175,19 @@ def test_fleet_panel(fleet, title):
     assert show(fleet, panels("fleet")[title], "") == FLEET[title]
 
 
+@pytest.mark.parametrize("title", panels("fleet"))
+def test_the_filters_narrow_a_fleet_panel(fleet, title):
+    panel = panels("fleet")[title]
+    assert not show(fleet, panel, "", cluster="north")
+    # The host `scattered` is alone in its cluster, and alone has its model.
+    if "The model filter does not apply" not in panel["description"]:
+        assert show(fleet, panel, "", model=PCIE) == show(fleet, panel, "", cluster="west")
+
+
+def test_the_host_view_keeps_to_its_cluster(fleet):
+    assert not [title for title, panel in panels("host").items() if show(fleet, panel, "working", cluster="west")]
+
+
 @pytest.mark.parametrize("title", [title for title in panels("host") if title != "Xid errors"])
 def test_host_panel(fleet, title):
     instance, expected = HOST[title]
@@ -173,12 +205,18 @@ def test_cards_keep_their_rows_without_a_driver(fleet):
     assert rows == by_gpu(["unknown"] * 8)
 
 
-def test_the_host_variable_lists_every_host(fleet):
-    queries = [each for board in DASHBOARDS.values() for each in board["templating"]["list"] if each["type"] == "query"]
-    (variable,) = queries
-    call = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"])
-    assert call
-    assert set(fleet.api(f"label/{call[2]}/values", {"match[]": call[1]})) == {*SCENES, "gone"}
+@pytest.mark.parametrize("dashboard", DASHBOARDS)
+def test_each_variable_lists_its_values(fleet, dashboard):
+    wanted = {
+        "instance": {*SCENES, "gone"},
+        "cluster": {"east", "west"},
+        "model": {SXM, PCIE},
+        "namespace": {"alice", "bob", "carol"},
+    }
+    for variable in (each for each in DASHBOARDS[dashboard]["templating"]["list"] if each["type"] == "query"):
+        call = re.fullmatch(r"label_values\((.+), (\w+)\)", interpolate(variable["query"], {}))
+        assert call
+        assert set(fleet.api(f"label/{call[2]}/values", {"match[]": call[1]})) == wanted[variable["name"]]
 
 
 def test_exactly_the_injected_faults_raise_alerts(fleet):
@@ -194,7 +232,6 @@ def test_exactly_the_injected_faults_raise_alerts(fleet):
         ("TopoGpuFaulty", "broken", BUS[1], "critical", "reset_required"),
         ("TopoGpuUnknown", "broken", BUS[2], "warning", "unreadable"),
         ("TopoGpuPcieWidthDegraded", "broken", BUS[5], "warning", None),
-        ("TopoGpuMissing", "broken", None, "critical", None),
         ("TopoDriverDown", "mismatched", None, "critical", "driver_mismatch"),
         ("TopoExporterDown", "gone", None, "critical", None),
         ("TopoNoGpuAvailable", "working", None, "info", None),

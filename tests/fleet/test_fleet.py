@@ -23,7 +23,7 @@ LIVE_SECONDS = 300
 
 FLEET = DASHBOARDS["fleet"]
 GROUPS = yaml.safe_load(RULES.read_text())["groups"]
-LONGEST_IDLE = FLEET["templating"]["list"][1]["options"][-1]["value"]
+LONGEST_IDLE = FLEET["templating"]["list"][-1]["options"][-1]["value"]
 
 
 def seconds(duration):

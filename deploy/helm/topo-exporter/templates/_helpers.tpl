@@ -1,13 +1,11 @@
 {{- define "topo-exporter.name" -}}
-{{- if contains "topo-exporter" .Release.Name -}}
-{{ .Release.Name }}
-{{- else -}}
-{{ .Release.Name }}-topo-exporter
-{{- end -}}
+{{- $name := .Values.nameOverride | default "topo-exporter" -}}
+{{- $full := ternary .Release.Name (print .Release.Name "-" $name) (contains $name .Release.Name) -}}
+{{- .Values.fullnameOverride | default $full -}}
 {{- end }}
 
 {{- define "topo-exporter.selector" -}}
-app.kubernetes.io/name: topo-exporter
+app.kubernetes.io/name: {{ .Values.nameOverride | default "topo-exporter" }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
@@ -17,7 +15,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- $labels := include "topo-exporter.selector" $root | fromYaml -}}
 {{- $_ := set $labels "app.kubernetes.io/version" $root.Chart.AppVersion -}}
 {{- $_ := set $labels "app.kubernetes.io/managed-by" $root.Release.Service -}}
-{{- merge $labels (last . | default dict) | toYaml -}}
+{{- merge $labels (last . | default dict) ($root.Values.commonLabels | default dict) | toYaml -}}
 {{- end }}
 
 {{/* The container's environment. A variable that a value decides is refused in env, so that neither wins silently. */}}
@@ -28,6 +26,10 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end -}}
 {{- if (.Values.metrics).dcgm -}}
 {{- $_ := set $fixed "TOPO_METRICS_DCGM" (.Values.metrics).dcgm -}}
+{{- end -}}
+{{- if (.Values.quarantine).enabled -}}
+{{- $_ := set $fixed "TOPO_NFD_FILE" (print "/host/features/" (include "topo-exporter.name" .)) -}}
+{{- $_ := set $fixed "TOPO_RECOVER_AFTER" (.Values.quarantine.recoverAfter | default "30m") -}}
 {{- end -}}
 {{- if .Values.webConfig.secretName -}}
 {{- $_ := set $fixed "TOPO_WEB_CONFIG_FILE" "/etc/topo-exporter/web-config.yml" -}}
@@ -41,7 +43,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- $env := dict "TOPO_CPU_ACCESSIBLE_TO" "host" "NVIDIA_VISIBLE_DEVICES" "all" "NVIDIA_DRIVER_CAPABILITIES" "utility" -}}
 {{- range $name, $value := .Values.env -}}
 {{- if hasKey $fixed $name -}}
-{{- fail (printf "env.%s cannot be set: the chart sets it to %s" $name (get $fixed $name)) -}}
+{{- fail (printf "env.%s cannot be set: the chart sets it to %v" $name (get $fixed $name)) -}}
 {{- end -}}
 {{- $_ := set $env $name $value -}}
 {{- end -}}
@@ -55,6 +57,12 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
     fieldRef:
       fieldPath: spec.nodeName
 {{- end -}}
+{{- range .Values.extraEnv -}}
+{{- if hasKey $fixed .name -}}
+{{- fail (printf "extraEnv cannot set %s: the chart sets it to %v" .name (get $fixed .name)) -}}
+{{- end }}
+{{ toYaml (list .) }}
+{{- end -}}
 {{- end }}
 
 {{- define "topo-exporter.probe" -}}
@@ -63,4 +71,80 @@ httpGet:
   port: metrics
   scheme: {{ ternary "HTTPS" "HTTP" (first .).Values.webConfig.tls }}
 timeoutSeconds: 5
+{{- end }}
+
+{{/* Takes a list: the chart's own keys as YAML, and the user's, which replace them. */}}
+{{- define "topo-exporter.override" -}}
+{{- $result := first . | fromYaml -}}
+{{- range $key, $value := last . -}}
+{{- if kindIs "invalid" $value -}}
+{{- $_ := unset $result $key -}}
+{{- else -}}
+{{- $_ := set $result $key $value -}}
+{{- end -}}
+{{- end -}}
+{{- toYaml $result -}}
+{{- end }}
+
+{{/* Takes whether the pod runs as root. */}}
+{{- define "topo-exporter.podSecurityContext" -}}
+runAsUser: {{ ternary 0 65534 . }}
+runAsGroup: {{ ternary 0 65534 . }}
+runAsNonRoot: {{ not . }}
+seccompProfile:
+  type: RuntimeDefault
+{{- end }}
+
+{{/* Takes none, mig or full. */}}
+{{- define "topo-exporter.securityContext" -}}
+readOnlyRootFilesystem: true
+{{- if eq . "full" }}
+privileged: true
+{{- else }}
+allowPrivilegeEscalation: false
+capabilities:
+  drop: [ALL]
+  {{- if eq . "mig" }}
+  add: [SYS_ADMIN]
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The endpoint of either monitor. Takes a list: the root context, and the monitor's values. */}}
+{{- define "topo-exporter.endpoint" -}}
+{{- $values := (first .).Values -}}
+{{- $monitor := last . -}}
+- port: metrics
+  interval: {{ $monitor.interval | default "15s" }}
+  scheme: {{ ternary "https" "http" $values.webConfig.tls }}
+  {{- range $key := list "scrapeTimeout" "honorLabels" "tlsConfig" "basicAuth" }}
+  {{- with get $monitor $key }}
+  {{- dict $key . | toYaml | nindent 2 }}
+  {{- end }}
+  {{- end }}
+  # The series describe the node, so neither the pod's address nor its name may start new ones.
+  relabelings:
+    - action: replace
+      sourceLabels: [__meta_kubernetes_pod_node_name]
+      targetLabel: instance
+    - action: labeldrop
+      regex: pod
+    {{- with $monitor.relabelings }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+  {{- $renamesPod := and ($values.metrics).dcgm (not $monitor.honorLabels) }}
+  {{- if or $renamesPod $monitor.metricRelabelings }}
+  metricRelabelings:
+    {{- if $renamesPod }}
+    # Prometheus renames the holder's namespace and container, since the target has those labels. It has no pod.
+    - action: replace
+      sourceLabels: [pod]
+      targetLabel: exported_pod
+    - action: labeldrop
+      regex: pod
+    {{- end }}
+    {{- with $monitor.metricRelabelings }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+  {{- end }}
 {{- end }}

@@ -4,13 +4,17 @@
 {{- if and .Values.webConfig.tls (not .Values.webConfig.secretName) }}
 {{- fail "webConfig.tls needs webConfig.secretName" }}
 {{- end }}
+{{- if and (.Values.securityContext).privileged (ne .Values.privilege "full") }}
+{{- fail "securityContext.privileged needs privilege: full" }}
+{{- end }}
 {{- /* After helm upgrade --reuse-values, the values that the old chart lacked are missing, hence the parentheses. */}}
-{{- $privileged := or (eq .Values.privilege "full") (.Values.kernelLog).enabled }}
-{{- $root := or .Values.podAttribution.enabled $privileged }}
+{{- $privileged := not (empty (or (eq .Values.privilege "full") (.Values.kernelLog).enabled)) }}
+{{- $quarantine := (.Values.quarantine).enabled }}
+{{- $root := not (empty (or .Values.podAttribution.enabled $privileged $quarantine)) }}
 {{- $state := ternary (.Values.state).enabled $root (kindIs "bool" (.Values.state).enabled) }}
 {{- /* hostDriver mounts all of /dev, which has the log. */}}
 {{- $kmsg := and (.Values.kernelLog).enabled (not .Values.hostDriver.path) }}
-{{- $mounts := or .Values.podAttribution.enabled $state $kmsg .Values.hostDriver.path .Values.webConfig.secretName -}}
+{{- $mounts := or .Values.podAttribution.enabled $state $kmsg $quarantine .Values.hostDriver.path .Values.webConfig.secretName .Values.extraVolumes .Values.extraVolumeMounts -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -20,10 +24,10 @@ metadata:
 spec:
   selector:
     matchLabels: {{- include "topo-exporter.selector" . | nindent 6 }}
-  updateStrategy:
-    rollingUpdate:
-      # With the default of 1, one node whose driver stops the pod would stall the fleet's upgrade.
-      maxUnavailable: 25%
+  {{- with .Values.updateStrategy }}
+  {{- /* The default's rollingUpdate is still there when a user chooses OnDelete. */}}
+  updateStrategy: {{- ternary (omit . "rollingUpdate") . (eq (.type | default "") "OnDelete") | toYaml | nindent 4 }}
+  {{- end }}
   template:
     metadata:
       labels: {{- include "topo-exporter.labels" (list . .Values.podLabels) | nindent 8 }}
@@ -46,16 +50,18 @@ spec:
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
-      securityContext:
-        runAsUser: {{ ternary 0 65534 $root }}
-        runAsGroup: {{ ternary 0 65534 $root }}
-        runAsNonRoot: {{ not $root }}
-        seccompProfile:
-          type: RuntimeDefault
+      {{- if or (.Values.serviceAccount).create (.Values.serviceAccount).name }}
+      serviceAccountName: {{ .Values.serviceAccount.name | default (include "topo-exporter.name" .) | quote }}
+      {{- end }}
+      {{- $podContext := include "topo-exporter.podSecurityContext" $root }}
+      securityContext: {{- include "topo-exporter.override" (list $podContext .Values.podSecurityContext) | nindent 8 }}
       containers:
         - name: topo-exporter
           image: "{{ required "set image.repository to where you pushed the image" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
           imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- with .Values.extraArgs }}
+          args: {{- toYaml . | nindent 12 }}
+          {{- end }}
           env: {{- include "topo-exporter.env" . | trim | nindent 12 }}
           ports:
             - name: metrics
@@ -66,18 +72,8 @@ spec:
           {{- with .Values.resources }}
           resources: {{- toYaml . | nindent 12 }}
           {{- end }}
-          securityContext:
-            readOnlyRootFilesystem: true
-            {{- if $privileged }}
-            privileged: true
-            {{- else }}
-            allowPrivilegeEscalation: false
-            capabilities:
-              drop: [ALL]
-              {{- if eq .Values.privilege "mig" }}
-              add: [SYS_ADMIN]
-              {{- end }}
-            {{- end }}
+          {{- $context := include "topo-exporter.securityContext" (ternary "full" .Values.privilege $privileged) }}
+          securityContext: {{- include "topo-exporter.override" (list $context .Values.securityContext) | nindent 12 }}
           {{- if $mounts }}
           volumeMounts:
             {{- if .Values.podAttribution.enabled }}
@@ -89,6 +85,13 @@ spec:
             {{- if $state }}
             - name: state
               mountPath: /var/lib/topo-exporter
+            {{- end }}
+            {{- if $quarantine }}
+            - name: features
+              mountPath: /host/features
+            {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
             {{- end }}
             {{- if $kmsg }}
             - name: kernel-log
@@ -123,6 +126,15 @@ spec:
           hostPath:
             path: {{ (.Values.state).hostPath | default "/var/lib/topo-exporter" | quote }}
             type: DirectoryOrCreate
+        {{- end }}
+        {{- if $quarantine }}
+        - name: features
+          hostPath:
+            path: {{ .Values.quarantine.featuresDir | default "/etc/kubernetes/node-feature-discovery/features.d" | quote }}
+            type: DirectoryOrCreate
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
         {{- end }}
         {{- if $kmsg }}
         - name: kernel-log

@@ -1,0 +1,118 @@
+"""The workloads dashboard and its rules, over hours of real scrapes, for whole, shared and split cards."""
+
+import re
+
+import pytest
+
+from grafana import DASHBOARDS, interpolate
+from harness import Series
+from history import History, look
+from kubelet import kubelet
+from machine import GIB, Machine, script
+
+PANELS = {panel["title"]: panel for panel in DASHBOARDS["workloads"]["panels"]}
+HOURS = 2
+# Each workload's GPUs; the shares of those with a kernel, busy SMs and busy tensor cores; and its watts.
+WORKLOADS = {
+    ("ml", "train"): (2, 0.9, 0.8, 0.7, 1000),
+    ("web", "chat"): (0.5, 0.5, 0.2, 0.1, 150),
+    ("ml", "notebook"): (0.5, 0.5, 0.2, 0.1, 150),
+    ("web", "rank"): (0.5, 0.6, 0.4, 0.2, 100),
+    ("web", "embed-a"): (0.125, 0, 0, 0, 25),
+    ("web", "embed-b"): (0.125, 0, 0, 0, 25),
+    ("alice", ""): (0.75, 0.2, 0.1, 0, 75),
+    ("bob", ""): (0.25, 0.2, 0.1, 0, 25),
+}
+
+
+@pytest.fixture(scope="module")
+def scrape(tmp_path_factory, standin):
+    """GPUs 0 and 1 are one pod's, 2 is shared, 3 has a free slice and two held ones, and 4 has two users."""
+    folder = tmp_path_factory.mktemp("workloads")
+    machine = Machine(folder / "host", standin, gpus=6)
+    gpus = machine.gpus
+    loads = [(90, 80, 70, 500)] * 2 + [(50, 20, 10, 300), (0, 0, 0, 200), (20, 10, 0, 100), (0, 0, 0, 70)]
+    for gpu, (percent, sm, tensor, watts) in zip(gpus, loads, strict=True):
+        gpu.set(utilization=percent, activity=f"2,{sm},5,{tensor}", power=watts * 1000, energy="")
+    machine.split(gpus[3], [0, 0, 0])
+    script(machine.nvml / "gpu6", {"activity": "1,60,2,40,5,20"})
+    for slot in (7, 8):
+        script(machine.nvml / f"gpu{slot}", {"activity": "1,0,2,0,5,0", "memory": f"{20 * GIB},0,0"})
+    large, small = (re.findall("uuid=(.*)", (machine.nvml / f"gpu{slot}").read_text())[0] for slot in (6, 7))
+    machine.add_process(1001, "alice", 1001)
+    machine.add_process(1002, "bob", 1002)
+    gpus[4].set(compute=f"1001,{3 * GIB},1002,{GIB}")
+    gpus[0].set(compute=f"1001,{GIB}")
+    pods = {
+        "ml/train": [gpus[0].uuid, gpus[1].uuid],
+        "web/chat": [f"{gpus[2].uuid}::0"],
+        "ml/notebook": [f"{gpus[2].uuid}::1"],
+        "web/rank": [large],
+        "web/embed-a": [f"{small}::0"],
+        "web/embed-b": [f"{small}::1"],
+    }
+    with kubelet(folder / "kubelet.sock", pods):
+        return look(machine, "--owners=kubernetes,users", f"--kubelet.socket={folder / 'kubelet.sock'}")
+
+
+def figures(group):
+    """For each group: its GPUs, its wasted GPUs, its SM and tensor activity, and its watts."""
+    sums: dict[tuple[str, ...], list[float]] = {}
+    for names, (gpus, busy, sm, tensor, watts) in WORKLOADS.items():
+        parts = [gpus, gpus * (1 - busy), gpus * sm, gpus * tensor, watts]
+        key = names[: len(group)]
+        sums[key] = [a + b for a, b in zip(sums.get(key, [0] * 5), parts, strict=True)]
+    return [(dict(zip(group, key, strict=True)), [a, b, c / a, d / a, e]) for key, (a, b, c, d, e) in sums.items()]
+
+
+@pytest.mark.parametrize("group", [["workload_namespace"], ["workload_namespace", "workload"]])
+def test_every_panel(tmp_path, scrape, group):
+    history = History(tmp_path, kubernetes=True)
+    history.serve(60 * HOURS + 10, scrape)
+    # Prometheus 2 takes the samples at both ends of a range.
+    variables = {"group": ",".join(group), "__range": f"{3600 * HOURS - 1}s", "namespace": ".*"}
+    times = [HOURS, HOURS, 1, 1, HOURS]
+    asked = set()
+
+    def expect(title, query, column, by, factor):
+        asked.add(title)
+        promql = interpolate(PANELS[title]["targets"][query]["expr"], variables)
+        history.expect_values(promql, [(labels, row[column] * factor) for labels, row in figures(by)])
+
+    totals = ["GPU-hours held", "GPU-hours wasted", "SM activity", "Tensor activity", "Energy"]
+    graphs = ["GPUs held", "GPUs wasted", "SM activity over time", "Tensor activity over time", "Power"]
+    for column, (total, graph) in enumerate(zip(totals, graphs, strict=True)):
+        expect(total, 0, column, [], times[column])
+        expect("Workloads", column, column, group, times[column])
+        expect(graph, 0, column, group, 1)
+    assert asked == PANELS.keys()
+    held = PANELS["GPUs held"]["targets"][0]["expr"]
+    for other in ({"cluster": "west"}, {"model": "A100"}, {"namespace": "nobody"}):
+        history.expect_values(interpolate(held, variables | other), [])
+    history.check()
+
+
+def test_the_parts_add_up_to_at_most_the_card_even_if_it_is_scraped_twice(tmp_path, scrape):
+    history = History(tmp_path, kubernetes=False)
+    (of_slice, *_) = (it for it in scrape.select("topo_gpu_allocation_info") if it.labels["mig_uuid"])
+    whole = Series(of_slice.name, of_slice.labels | {"mig_uuid": "", "workload": "all-of-it"}, 1)
+    shares = "sum by (pci_bus_id) (instance_gpu_workload:topo_gpu_share:ratio)"
+    buses = [it.labels["pci_bus_id"] for it in scrape.select("topo_gpu_info")]
+    for more, of_split_card in (([], 0.75), ([whole], 1)):
+        series = [*scrape.series, *more]
+        history.store(
+            3, [Series(it.name, it.labels | history.target | {"job": job}, it.value) for it in series for job in "ab"]
+        )
+        wanted = zip(buses, [1, 1, 1, of_split_card, 1], strict=False)
+        history.expect_values(shares, [({"pci_bus_id": bus}, share) for bus, share in wanted])
+    history.check()
+
+
+def test_energy_comes_from_the_counter_where_there_is_one(tmp_path, scrape):
+    history = History(tmp_path, kubernetes=False)
+    (power, *_) = scrape.select("topo_gpu_power_watts")
+    for minute in range(5):
+        counter = Series("topo_gpu_energy_joules_total", power.labels, 1e6 + 60 * 650 * minute)
+        history.store(1, [Series(it.name, it.labels | history.target, it.value) for it in [*scrape.series, counter]])
+    history.expect_values('sum(workload:topo_gpu_power_watts:sum{workload="train"})', [({}, 650 + 500)])
+    history.check()
