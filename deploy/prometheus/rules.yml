@@ -2,7 +2,8 @@
 #
 # A rule about a host or a card keeps every label of its target but `pod`, so that a new exporter pod is not a new alert.
 # A recorded 0 or 1 is written only while there is evidence, and alerts read the last one of the past five minutes, so
-# that a late reading resets nothing. In an annotation, $s selects the series that have the alert's labels.
+# that a late reading resets nothing. In an annotation, $s selects the series that have the alert's labels. Its
+# queries run for every pending alert, so they use no matcher that must look at each UUID.
 groups:
   - name: topo-exporter.faults
     rules:
@@ -111,8 +112,8 @@ groups:
             {{ range $i, $card := printf "group by (pci_bus_id) (instance_gpu:topo_gpu_problem:info{%s})" $s
             | query | sortByLabel "pci_bus_id" }}{{ if $i }}{{ "\n" }}{{ end -}}
             {{ $c := printf "%spci_bus_id=%q," $s $card.Labels.pci_bus_id -}}
-            {{ range printf `topk(1, last_over_time(topo_gpu_info{%s uuid!=""}[30m]))` $c | query -}}
-            GPU {{ .Labels.index }} ({{ .Labels.uuid }}, serial {{ .Labels.serial }}){{ else }}The GPU{{ end }}
+            {{ $gpu := "The GPU" }}{{ range printf "last_over_time(topo_gpu_info{%s}[30m])" $c | query }}{{ with .Labels }}
+            {{- if .uuid }}{{ $gpu = printf "GPU %s (%s, serial %s)" .index .uuid .serial }}{{ end }}{{ end }}{{ end }}{{ $gpu }}
             {{- range $i, $each := printf "group by (workload_namespace, workload) (topo_gpu_allocation_info{%s})" $c
             | query | sortByLabel "workload" }}{{ if $i }} and{{ else }}, held by{{ end }}
             {{ $each.Labels.workload_namespace }}/{{ $each.Labels.workload }}{{ end }}.
@@ -222,8 +223,8 @@ groups:
           summary: GPU {{ $labels.pci_bus_id }} on {{ $labels.instance }} has only {{ $value }} of its PCIe lanes.
           description: >-
             {{ $s := "" }}{{ range $k, $v := $labels }}{{ $s = printf "%s%s=%q," $s $k $v }}{{ end -}}
-            {{ range printf `topk(1, last_over_time(topo_gpu_info{%s uuid!=""}[30m]))` $s | query -}}
-            GPU {{ .Labels.index }} ({{ .Labels.uuid }}, serial {{ .Labels.serial }}){{ else }}The GPU{{ end }}
+            {{ $gpu := "The GPU" }}{{ range printf "last_over_time(topo_gpu_info{%s}[30m])" $s | query }}{{ with .Labels }}
+            {{- if .uuid }}{{ $gpu = printf "GPU %s (%s, serial %s)" .index .uuid .serial }}{{ end }}{{ end }}{{ end }}{{ $gpu }}
             {{- range $i, $each := printf "group by (workload_namespace, workload) (topo_gpu_allocation_info{%s})" $s
             | query | sortByLabel "workload" }}{{ if $i }} and{{ else }}, held by{{ end }}
             {{ $each.Labels.workload_namespace }}/{{ $each.Labels.workload }}{{ end }}.
@@ -389,8 +390,8 @@ groups:
             {{ $each.Labels.workload_namespace }}/{{ $each.Labels.workload }}{{ end }}
           description: >-
             {{ $s := "" }}{{ range $k, $v := $labels }}{{ $s = printf "%s%s=%q," $s $k $v }}{{ end -}}
-            {{ range printf `topk(1, last_over_time(topo_gpu_info{%s uuid!=""}[30m]))` $s | query -}}
-            GPU {{ .Labels.index }} ({{ .Labels.uuid }}, serial {{ .Labels.serial }}){{ else }}The GPU{{ end }}
+            {{ $gpu := "The GPU" }}{{ range printf "last_over_time(topo_gpu_info{%s}[30m])" $s | query }}{{ with .Labels }}
+            {{- if .uuid }}{{ $gpu = printf "GPU %s (%s, serial %s)" .index .uuid .serial }}{{ end }}{{ end }}{{ end }}{{ $gpu }}
             {{- range $i, $each := printf "group by (workload_namespace, workload) (topo_gpu_allocation_info{%s})" $s
             | query | sortByLabel "workload" }}{{ if $i }} and{{ else }}, held by{{ end }}
             {{ $each.Labels.workload_namespace }}/{{ $each.Labels.workload }}{{ end }}.
@@ -411,8 +412,8 @@ groups:
           summary: GPU {{ $labels.pci_bus_id }} on {{ $labels.instance }} is in use, but the scheduler thinks it is free.
           description: >-
             {{ $s := "" }}{{ range $k, $v := $labels }}{{ $s = printf "%s%s=%q," $s $k $v }}{{ end -}}
-            {{ range printf `topk(1, last_over_time(topo_gpu_info{%s uuid!=""}[30m]))` $s | query -}}
-            GPU {{ .Labels.index }} ({{ .Labels.uuid }}, serial {{ .Labels.serial }}){{ else }}The GPU{{ end }}
+            {{ $gpu := "The GPU" }}{{ range printf "last_over_time(topo_gpu_info{%s}[30m])" $s | query }}{{ with .Labels }}
+            {{- if .uuid }}{{ $gpu = printf "GPU %s (%s, serial %s)" .index .uuid .serial }}{{ end }}{{ end }}{{ end }}{{ $gpu }}
             {{- range $i, $each := printf "group by (workload_namespace, workload) (topo_gpu_allocation_info{%s})" $s
             | query | sortByLabel "workload" }}{{ if $i }} and{{ else }}, held by{{ end }}
             {{ $each.Labels.workload_namespace }}/{{ $each.Labels.workload }}{{ end }}.
@@ -464,8 +465,32 @@ groups:
           description: "Next step: find the process with `numastat -p`, and let it interleave its memory or use another node."
           runbook_url: docs/alerts.md#toponumanodeoutofmemory
 
-  # A graph of the whole fleet reads these few series rather than several for each card. From here on, a card is known by
-  # its cluster, instance and address, so that one which is scraped twice counts once.
+  # The mean load of each card and slice over the past minute. From here on, a card is known by its cluster, instance
+  # and address, so that one which is scraped twice counts once.
+  - name: topo-exporter.load
+    interval: 1m
+    rules:
+      # The energy counter also sees what happens between two scrapes.
+      - record: instance_gpu:topo_gpu_power_watts:avg1m
+        expr: max by (cluster, instance, pci_bus_id) (rate(topo_gpu_energy_joules_total[2m]) or topo_gpu_power_watts)
+
+      # A slice has no utilization of its own, but its graphics unit says the same.
+      - record: instance_gpu_unit:topo_gpu_active_ratio:avg1m
+        labels:
+          unit: any
+        expr: |
+          max by (cluster, instance, pci_bus_id, mig_uuid) (
+            avg_over_time(topo_gpu_utilization_ratio[1m]) or avg_over_time(topo_mig_active_ratio{unit="graphics"}[1m])
+          )
+
+      - record: instance_gpu_unit:topo_gpu_active_ratio:avg1m
+        expr: |
+          max by (cluster, instance, pci_bus_id, mig_uuid, unit) (
+            avg_over_time(topo_gpu_active_ratio{unit=~"sm|tensor"}[1m])
+            or avg_over_time(topo_mig_active_ratio{unit=~"sm|tensor"}[1m])
+          )
+
+  # A graph of the whole fleet reads these few series rather than several for each card.
   - name: topo-exporter.fleet
     interval: 1m
     rules:
@@ -504,30 +529,6 @@ groups:
           count by (cluster, model, remedy) (
             group by (cluster, instance, pci_bus_id, remedy) (topo_gpu_remedy_info)
             * on (cluster, instance, pci_bus_id) group_left (model) instance_gpu_model:topo_gpu:info
-          )
-
-  # The mean load of each card and slice over the past minute.
-  - name: topo-exporter.load
-    interval: 1m
-    rules:
-      # The energy counter also sees what happens between two scrapes.
-      - record: instance_gpu:topo_gpu_power_watts:avg1m
-        expr: max by (cluster, instance, pci_bus_id) (rate(topo_gpu_energy_joules_total[2m]) or topo_gpu_power_watts)
-
-      # A slice has no utilization of its own, but its graphics unit says the same.
-      - record: instance_gpu_unit:topo_gpu_active_ratio:avg1m
-        labels:
-          unit: any
-        expr: |
-          max by (cluster, instance, pci_bus_id, mig_uuid) (
-            avg_over_time(topo_gpu_utilization_ratio[1m]) or avg_over_time(topo_mig_active_ratio{unit="graphics"}[1m])
-          )
-
-      - record: instance_gpu_unit:topo_gpu_active_ratio:avg1m
-        expr: |
-          max by (cluster, instance, pci_bus_id, mig_uuid, unit) (
-            avg_over_time(topo_gpu_active_ratio{unit=~"sm|tensor"}[1m])
-            or avg_over_time(topo_mig_active_ratio{unit=~"sm|tensor"}[1m])
           )
 
       - record: cluster_model:topo_gpu_power_watts:sum

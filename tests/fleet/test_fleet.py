@@ -20,6 +20,8 @@ HOSTS = sum(MIX.values())
 INTERVAL = 15
 # Ranges up to this long are filled by live scrapes; longer ones are backfilled.
 LIVE_SECONDS = 300
+# No host of this fleet has a fabric that is down.
+ABSENT = {"instance_gpu:topo_gpu_fabric_down:info"}
 
 FLEET = DASHBOARDS["fleet"]
 GROUPS = yaml.safe_load(RULES.read_text())["groups"]
@@ -41,7 +43,7 @@ def reach():
     found = [(name, seconds(span)) for name, span in re.findall(r"([\w:]+)(?:\{.*?\})?(?:\[| offset )(\d+\w)", text)]
     for graph in (target["expr"] for target in targets if target["range"]):
         found += [(name, GRAPH_SECONDS) for name in re.findall(r"[\w:]*topo_[\w:]+", graph)]
-    return {name: span for name, span in sorted(found) if span > LIVE_SECONDS}
+    return {name: span for name, span in sorted(found) if span > LIVE_SECONDS and name not in ABSENT}
 
 
 def step_of(metric):
