@@ -465,8 +465,8 @@ groups:
           description: "Next step: find the process with `numastat -p`, and let it interleave its memory or use another node."
           runbook_url: docs/alerts.md#toponumanodeoutofmemory
 
-  # The mean load of each card and slice over the past minute. From here on, a card is known by its cluster, instance
-  # and address, so that one which is scraped twice counts once.
+  # The mean load of each card and slice over the past minute, and of the fleet. From here on, a card is known by its
+  # cluster, instance and address, so that one which is scraped twice counts once.
   - name: topo-exporter.load
     interval: 1m
     rules:
@@ -488,6 +488,27 @@ groups:
           max by (cluster, instance, pci_bus_id, mig_uuid, unit) (
             avg_over_time(topo_gpu_active_ratio{unit=~"sm|tensor"}[1m])
             or avg_over_time(topo_mig_active_ratio{unit=~"sm|tensor"}[1m])
+          )
+
+      - record: cluster_model:topo_gpu_power_watts:sum
+        expr: |
+          sum by (cluster, model) (
+            instance_gpu:topo_gpu_power_watts:avg1m
+            * on (cluster, instance, pci_bus_id) group_left (model) instance_gpu_model:topo_gpu:info
+          )
+
+      - record: cluster_model_unit:topo_gpu_active_ratio:sum
+        expr: |
+          sum by (cluster, model, unit) (
+            instance_gpu_unit:topo_gpu_active_ratio:avg1m{mig_uuid=""}
+            * on (cluster, instance, pci_bus_id) group_left (model) instance_gpu_model:topo_gpu:info
+          )
+
+      - record: cluster_model_unit:topo_gpu_active_ratio:count
+        expr: |
+          count by (cluster, model, unit) (
+            instance_gpu_unit:topo_gpu_active_ratio:avg1m{mig_uuid=""}
+            * on (cluster, instance, pci_bus_id) group_left (model) instance_gpu_model:topo_gpu:info
           )
 
   # A graph of the whole fleet reads these few series rather than several for each card.
@@ -528,27 +549,6 @@ groups:
         expr: |
           count by (cluster, model, remedy) (
             group by (cluster, instance, pci_bus_id, remedy) (topo_gpu_remedy_info)
-            * on (cluster, instance, pci_bus_id) group_left (model) instance_gpu_model:topo_gpu:info
-          )
-
-      - record: cluster_model:topo_gpu_power_watts:sum
-        expr: |
-          sum by (cluster, model) (
-            instance_gpu:topo_gpu_power_watts:avg1m
-            * on (cluster, instance, pci_bus_id) group_left (model) instance_gpu_model:topo_gpu:info
-          )
-
-      - record: cluster_model_unit:topo_gpu_active_ratio:sum
-        expr: |
-          sum by (cluster, model, unit) (
-            instance_gpu_unit:topo_gpu_active_ratio:avg1m{mig_uuid=""}
-            * on (cluster, instance, pci_bus_id) group_left (model) instance_gpu_model:topo_gpu:info
-          )
-
-      - record: cluster_model_unit:topo_gpu_active_ratio:count
-        expr: |
-          count by (cluster, model, unit) (
-            instance_gpu_unit:topo_gpu_active_ratio:avg1m{mig_uuid=""}
             * on (cluster, instance, pci_bus_id) group_left (model) instance_gpu_model:topo_gpu:info
           )
 
