@@ -2,7 +2,7 @@ VENV := .tools/venv/bin
 RELEASE := target/release/topo-exporter
 E2E_TOOLS := python prometheus alertmanager slurm grafana-schema qemu kernel chromium kubernetes monitoring-schemas systemd
 
-.PHONY: run test test-all docs lint e2e hardware bench bench-job bench-standin soak fleet cluster dist release packages
+.PHONY: run test test-all docs lint e2e e2e-tools hardware bench bench-job bench-standin soak fleet cluster dist release packages
 
 run: packages
 	cargo run --release --locked -- serve $(FLAGS)
@@ -29,11 +29,13 @@ lint:
 	.tools/shellcheck/usr/bin/shellcheck --external-sources .ci/run $$(git ls-files '*.sh' deploy/debian)
 	cc -Wall -Wextra -Werror -fanalyzer -c -o /dev/null tests/standin/nvml.c
 
-e2e:
-	@tests/system-packages.sh e2e
+e2e: e2e-tools
 	cargo build --locked --features static-hwloc
-	tests/e2e/tools.sh $(E2E_TOOLS)
 	$(VENV)/pytest tests/e2e
+
+e2e-tools:
+	@tests/system-packages.sh e2e
+	tests/e2e/tools.sh $(E2E_TOOLS)
 
 hardware: release
 	python3 tests/hardware/check.py $(RELEASE)
