@@ -23,6 +23,7 @@ type Labels = Vec<(&'static str, String)>;
 
 pub fn append(text: &mut String, snapshot: &Snapshot, options: &Options) {
     let devices: Vec<Device> = snapshot.gpus.iter().flat_map(Device::all_of).collect();
+    let of_devices: Vec<Labels> = devices.iter().map(device_labels).collect();
     let versions = snapshot.sample.driver.versions.as_ref();
     let driver = or_empty(versions.and_then(|versions| versions.driver.as_ref()));
     for field in FIELDS {
@@ -31,8 +32,8 @@ pub fn append(text: &mut String, snapshot: &Snapshot, options: &Options) {
         for namings in options.namings.chunk_by(has_same_name) {
             let of_machine = machine_labels(namings, &options.host, &driver);
             let mut series = Vec::new();
-            for device in &devices {
-                series.extend(series_of(field, namings[0], device, &of_machine));
+            for (device, of_device) in devices.iter().zip(&of_devices) {
+                series.extend(series_of(field, namings[0], device, of_device, &of_machine));
             }
             let name = field.name(namings[0]);
             let help = match name.unit.name {
@@ -44,7 +45,13 @@ pub fn append(text: &mut String, snapshot: &Snapshot, options: &Options) {
     }
 }
 
-fn series_of(field: &Field, naming: Naming, device: &Device, of_machine: &Labels) -> Vec<Metric> {
+fn series_of(
+    field: &Field,
+    naming: Naming,
+    device: &Device,
+    of_device: &Labels,
+    of_machine: &Labels,
+) -> Vec<Metric> {
     let Some(value) = field.source.value(device) else {
         return Vec::new();
     };
@@ -56,12 +63,14 @@ fn series_of(field: &Field, naming: Naming, device: &Device, of_machine: &Labels
     let mut series = Vec::new();
     for holder in holders {
         let mut attributes = holder.map(holder_labels).unwrap_or_default();
-        if let (Source::LastXid, Some(code)) = (&field.source, device.last_xid()) {
+        if matches!(field.source, Source::LastXid)
+            && let Some(code) = device.last_xid()
+        {
             attributes.push(("err_code", code.to_string()));
             attributes.push(("err_msg", xid_messages::message(code).into()));
         }
         attributes.sort();
-        let mut labels = device_labels(device);
+        let mut labels = of_device.clone();
         labels.extend(of_machine.iter().cloned().chain(attributes));
         labels.retain(|(_, value)| !value.is_empty());
         let value = (name.unit.convert)(value);
