@@ -140,16 +140,18 @@ class Machine:
         """Leaves the file that Slurm's prolog would."""
         write(self.slurm, {str(job): f"boot_id={BOOT_ID}\nuser={user}\ngpus={','.join(gpu.uuid for gpu in gpus)}"})
 
-    def split(self, gpu: Gpu, used_bytes: Sequence[int]) -> None:
-        """Turns MIG on, with one slice of 40 GiB for each amount in use."""
+    def split(self, gpu: Gpu, used_bytes: Sequence[int]) -> list[str]:
+        """Turns MIG on, with one slice of 40 GiB for each amount in use. Returns the slices' UUIDs."""
         first = len(list(self.nvml.glob("gpu*")))
         slots = range(first, first + len(used_bytes))
-        for slot, used in zip(slots, used_bytes, strict=True):
-            identity = {"uuid": f"MIG-{self._uuid(slot)}", "name": "NVIDIA H100 80GB HBM3 MIG 3g.40gb"}
+        uuids = [f"MIG-{self._uuid(slot)}" for slot in slots]
+        for slot, slice_uuid, used in zip(slots, uuids, used_bytes, strict=True):
+            identity = {"uuid": slice_uuid, "name": "NVIDIA H100 80GB HBM3 MIG 3g.40gb"}
             script(
                 self.nvml / f"gpu{slot}", {**identity, "gi": slot - first, "ci": 0, "memory": f"{40 * GIB},0,{used}"}
             )
         gpu.set(mig="1,1", slices=",".join(map(str, slots)), utilization="")
+        return uuids
 
     def _uuid(self, slot: int) -> uuid.UUID:
         return uuid.UUID(bytes=hashlib.sha256(f"{self.folder.name}/{slot}".encode()).digest()[:16])

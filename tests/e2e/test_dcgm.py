@@ -43,11 +43,10 @@ def ask(tmp_path_factory, standin):
     for index, percent in enumerate([90, 70, 40, 0, 100, 0]):
         gpus[index].use(index * GIB, pid=1000 + index, utilization=percent)
         gpus[index].set(activity=f"1,{percent},5,{percent // 2}", power=(100 + index) * 1000, temperature=50 + index)
-    machine.split(gpus[3], [10 * GIB, 0])
+    slice_uuid, _ = machine.split(gpus[3], [10 * GIB, 0])
     script(machine.nvml / "gpu6", {"activity": "1,60,5,30"})
     script(machine.nvml / "gpu7", {"activity": "1,0,5,0"})
     machine.allocate(4711, "alice", [gpus[4]])
-    slice_uuid = re.findall("uuid=(.*)", (machine.nvml / "gpu6").read_text())[0]
     pods = {
         "ml/train": [gpus[0].uuid, gpus[1].uuid],
         "web/chat": [f"{gpus[2].uuid}::0", f"{gpus[2].uuid}::1"],

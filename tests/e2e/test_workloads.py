@@ -1,7 +1,5 @@
 """The workloads dashboard and its rules, over hours of real scrapes, for whole, shared and split cards."""
 
-import re
-
 import pytest
 
 from grafana import DASHBOARDS, interpolate
@@ -34,11 +32,10 @@ def scrape(tmp_path_factory, standin):
     loads = [(90, 80, 70, 500)] * 2 + [(50, 20, 10, 300), (0, 0, 0, 200), (20, 10, 0, 100), (0, 0, 0, 70)]
     for gpu, (percent, sm, tensor, watts) in zip(gpus, loads, strict=True):
         gpu.set(utilization=percent, activity=f"2,{sm},5,{tensor}", power=watts * 1000, energy="")
-    machine.split(gpus[3], [0, 0, 0])
+    large, small, _ = machine.split(gpus[3], [0, 0, 0])
     script(machine.nvml / "gpu6", {"activity": "1,60,2,40,5,20"})
     for slot in (7, 8):
         script(machine.nvml / f"gpu{slot}", {"activity": "1,0,2,0,5,0", "memory": f"{20 * GIB},0,0"})
-    large, small = (re.findall("uuid=(.*)", (machine.nvml / f"gpu{slot}").read_text())[0] for slot in (6, 7))
     machine.add_process(1001, "alice", 1001)
     machine.add_process(1002, "bob", 1002)
     gpus[4].set(compute=f"1001,{3 * GIB},1002,{GIB}")
