@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
-    model::{Gap, Gpu, NvmlStatus, Snapshot, Source},
+    model::{Answer, Gap, Gpu, NvmlStatus, Slot, Snapshot, Source},
     render::plain,
     sampler::Sampler,
 };
@@ -11,7 +11,8 @@ use crate::{
 /// A sample that ends with its timeout is not yet a long wait.
 const NOTICE_DELAY: Duration = Duration::from_millis(250);
 
-/// Takes a new sample, without waiting for the cards that the masks hide.
+/// Takes a new sample. It waits for a card that the masks hide only as far as that can change the
+/// verdicts of the others, and at most for the timeout.
 pub async fn snapshot(sampler: &Sampler) -> Arc<Snapshot> {
     snapshot_or_enough(sampler, |_| false).await
 }
@@ -39,14 +40,19 @@ pub async fn snapshot_or_enough(
 
 fn has_every_visible_card(partial: &Snapshot, timeout: Duration) -> bool {
     // A card that has not given its identity may turn out to be withheld, which changes what the
-    // indices in a mask mean.
-    let mut slots = partial.sample.driver.slots.iter();
-    let indices_are_settled = slots.all(|slot| slot.identity.is_some() || !slot.is_awaited)
+    // indices in a mask mean. A card's links tell how many the others should have.
+    let mut gpus = partial.gpus.iter();
+    let links_matter = gpus.any(|gpu| gpu.expected.nvlinks.is_some());
+    let may_change_verdicts = |slot: &Slot| {
+        let lacks_links = links_matter && !matches!(slot.answer, Answer::Read(_));
+        slot.is_awaited && (slot.identity.is_none() || lacks_links)
+    };
+    let others_are_settled = !partial.sample.driver.slots.iter().any(may_change_verdicts)
         || partial.sample.started.elapsed() >= timeout;
     partial.nvml_status == NvmlStatus::Ok
         && partial.sample.bus.is_ok()
         && partial.unidentified_gpus == 0
-        && indices_are_settled
+        && others_are_settled
         && !partial.gpus.iter().any(|gpu| gpu.is_awaited)
 }
 

@@ -185,7 +185,8 @@ fn links_are_judged_by_the_other_cards_on_the_switches() {
             None
         ]
     );
-    // A mask hides the other cards from the user, but not from the rule.
+    // A mask hides the other cards from the user, but not from the rule, even if they answer later.
+    machine.gpu(0, "fault.memory=delay:300");
     assert_eq!(
         machine.metrics("--gpu.visible=1").health(1),
         "nvlink -> reset"
