@@ -21,6 +21,7 @@ need bzip2 bzip2 command -v bzip2
 need hwloc-nox hwloc command -v lstopo-no-graphics
 if [ $# -gt 0 ]; then
     need iproute2 iproute command -v ip
+    need tmux tmux command -v tmux
     need openssl openssl command -v openssl
     need binutils binutils command -v readelf
     need python3-venv python3 python3 -c 'import ensurepip'

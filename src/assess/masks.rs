@@ -119,6 +119,16 @@ pub fn runtime_indices(visibility: &Visibility, cards: &[Card]) -> Vec<Option<Ru
     cards.iter().enumerate().map(runtime_index).collect()
 }
 
+/// Returns the number of a slice inside a CUDA program, if `CUDA_VISIBLE_DEVICES` names it.
+pub fn runtime_index_of_slice(
+    visibility: &Visibility,
+    cards: &[Card],
+    slice: Target,
+) -> Option<RuntimeIndex> {
+    let list = CudaList::new(visibility.cuda.as_ref()?, cards);
+    list.named.get(&slice).copied()
+}
+
 /// Returns a sentence for each mask that may not mean what its writer intended.
 pub fn warnings(visibility: &Visibility, cards: &[Card]) -> Vec<String> {
     let mut warnings = Vec::new();

@@ -2,9 +2,11 @@
 
 mod candidates;
 mod card;
+mod claims;
 mod connections;
 mod faults;
 mod health;
+mod holders;
 mod links;
 mod locality;
 mod masks;

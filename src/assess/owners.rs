@@ -11,7 +11,7 @@ use super::{
     card::Card,
     names::{self, Target},
 };
-use crate::model::{CardName, DeviceName, Policy, Process, Sample, Usage, Workload};
+use crate::model::{CardName, DeviceName, Policy, Sample, Scheduler, Usage, Workload};
 
 /// On one card, the users past this many share a series.
 const MAX_USERS: usize = 32;
@@ -19,6 +19,8 @@ const OTHER_USERS: &str = "(others)";
 
 pub struct Allocations {
     workloads: BTreeMap<Target, BTreeSet<Workload>>,
+    /// What has been allocated to the requester's own job.
+    of_requester: BTreeSet<Target>,
     /// A GPU may be allocated without our knowing which one.
     pub is_incomplete: bool,
 }
@@ -26,9 +28,15 @@ pub struct Allocations {
 impl Allocations {
     pub fn new(sample: &Sample, policy: &Policy, cards: &[Card]) -> Self {
         let mut workloads: BTreeMap<Target, BTreeSet<Workload>> = BTreeMap::new();
+        let mut of_requester = BTreeSet::new();
         let mut is_incomplete = sample.allocations.values().any(Result::is_err);
         for allocation in sample.allocations.values().flatten().flatten() {
             if is_ignored(&allocation.workload, policy) {
+                continue;
+            }
+            if is_requesters(&allocation.workload, policy) {
+                let names = allocation.device.iter();
+                of_requester.extend(names.flat_map(|name| names::matches(name, cards)));
                 continue;
             }
             let Some(name) = &allocation.device else {
@@ -48,6 +56,7 @@ impl Allocations {
         }
         Self {
             workloads,
+            of_requester,
             is_incomplete,
         }
     }
@@ -59,6 +68,15 @@ impl Allocations {
     pub fn is_allocated(&self, target: Target) -> bool {
         self.workloads.contains_key(&target)
     }
+
+    pub fn is_requesters(&self, target: Target) -> bool {
+        self.of_requester.contains(&target)
+    }
+}
+
+fn is_requesters(workload: &Workload, policy: &Policy) -> bool {
+    workload.scheduler == Scheduler::Slurm
+        && policy.requester.slurm_job.as_ref() == Some(&workload.name)
 }
 
 /// A pattern with a slash is for `namespace/name`, and any other is for the name alone.
@@ -87,7 +105,7 @@ fn may_name_a_listed_card(name: &DeviceName, cards: &[Card]) -> bool {
 
 /// Returns the bytes that each user holds on a card, largest first.
 pub fn memory_by_user(sample: &Sample, card: &Card) -> Vec<(String, u64)> {
-    let (Some(names), Some(evidence)) = (&sample.user_names, card.evidence()) else {
+    let (Some(_), Some(evidence)) = (&sample.user_names, card.evidence()) else {
         return Vec::new();
     };
     let usages: Vec<&Usage> = match evidence.slices() {
@@ -102,7 +120,8 @@ pub fn memory_by_user(sample: &Sample, card: &Card) -> Vec<(String, u64)> {
             if let Some(bytes) = process.memory_bytes
                 && counted.insert(process.pid)
             {
-                let sum = bytes_by_user.entry(user_name(process, names)).or_default();
+                let user = user_name(sample, process.uid).unwrap_or_default();
+                let sum = bytes_by_user.entry(user).or_default();
                 *sum = sum.saturating_add(bytes);
             }
         }
@@ -117,10 +136,8 @@ pub fn memory_by_user(sample: &Sample, card: &Card) -> Vec<(String, u64)> {
     users
 }
 
-/// The name is empty for a process that cannot be seen, and the uid for a user without a name.
-fn user_name(process: &Process, names: &BTreeMap<u32, String>) -> String {
-    let Some(uid) = process.uid else {
-        return String::new();
-    };
-    names.get(&uid).cloned().unwrap_or_else(|| uid.to_string())
+/// Returns `None` without `--owners=users`. A user who has no name is given as their uid.
+pub fn user_name(sample: &Sample, uid: Option<u32>) -> Option<String> {
+    let (names, uid) = (sample.user_names.as_ref()?, uid?);
+    Some(names.get(&uid).cloned().unwrap_or_else(|| uid.to_string()))
 }

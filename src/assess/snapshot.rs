@@ -6,7 +6,7 @@ use super::{
     card::Card,
     connections, faults,
     health::HealthRules,
-    links, locality,
+    holders, links, locality,
     masks::{self, Visible},
     memory::{self, Memory},
     names::Target,
@@ -43,12 +43,14 @@ pub fn assess(sample: Arc<Sample>, history: &History, policy: Policy) -> (Snapsh
         verdicts.push(verdict);
     }
 
+    let gpus = visible_gpus(&rules, &roster.cards, verdicts);
     let snapshot = Snapshot {
         nvml_status: rules.nvml_status,
         accessible_cpus: accessible_cpus(&sample),
         accessible_nodes: accessible_nodes(&sample),
         gpu_nodes: gpu_nodes(&sample, &roster.cards),
-        gpus: visible_gpus(&rules, &roster.cards, verdicts),
+        hidden_gpus: roster.cards.len() - gpus.len(),
+        gpus,
         xids: memory.xids.clone(),
         unidentified_gpus: roster.unidentified,
         has_unidentified_fault: roster.has_unidentified_fault,
@@ -89,6 +91,13 @@ fn visible_gpus(rules: &Rules, cards: &[Card], verdicts: Vec<Verdict>) -> Vec<Gp
             }
             links::between(rules.sample, card, &cards[*peer])
         };
+        let without_slices = evidence.filter(|evidence| evidence.slices().is_empty());
+        let holders = holders::of(
+            rules,
+            Target::whole_card(position),
+            card.identity.uuid.as_ref(),
+            without_slices.map(|evidence| &evidence.usage),
+        );
         gpus.push(Gpu {
             identity: card.identity.clone(),
             index: card.known.index,
@@ -103,11 +112,11 @@ fn visible_gpus(rules: &Rules, cards: &[Card], verdicts: Vec<Verdict>) -> Vec<Gp
             xids: rules.health.xids.of_card(&card.identity),
             expected: card.expected.clone(),
             faults: card.known.faults,
-            slices: visible_slices(rules, &visible, position, card, &verdict),
+            slices: visible_slices(rules, &visible, cards, position, &verdict),
             verdict,
             links: shown.iter().map(link_to).collect(),
             nics: card.nics.clone(),
-            workloads: rules.allocations.workloads(Target::whole_card(position)),
+            holders,
             owners: owners::memory_by_user(rules.sample, card),
         });
     }
@@ -117,10 +126,12 @@ fn visible_gpus(rules: &Rules, cards: &[Card], verdicts: Vec<Verdict>) -> Vec<Gp
 fn visible_slices(
     rules: &Rules,
     visible: &Visible,
+    cards: &[Card],
     position: usize,
-    card: &Card,
     card_verdict: &Verdict,
 ) -> Vec<Slice> {
+    let card = &cards[position];
+    let visibility = &rules.policy.visibility;
     let mut slices = Vec::new();
     for (slice_position, readings) in card.slices().iter().enumerate() {
         if visible.shows_slice(position, slice_position) {
@@ -132,8 +143,9 @@ fn visible_slices(
             slices.push(Slice {
                 activity: activity.cloned().unwrap_or_default(),
                 readings: readings.clone(),
-                verdict: rules.slice_verdict(target, &readings.usage, card, card_verdict),
-                workloads: rules.allocations.workloads(target),
+                verdict: rules.slice_verdict(target, readings, card, card_verdict),
+                runtime_index: masks::runtime_index_of_slice(visibility, cards, target),
+                holders: holders::of(rules, target, Some(&readings.uuid), Some(&readings.usage)),
             });
         }
     }

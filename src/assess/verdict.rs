@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 
 use super::{
     card::{Card, Presence},
+    claims::{ClaimedBy, claimed_by},
     health::{HealthRules, cause_of_alarm, those_that_hold},
     names::Target,
     owners::Allocations,
 };
 use crate::model::{
-    Cause, ComputeMode, Evidence, Gap, NvmlStatus, Policy, Process, Sample, State, Usage, Verdict,
-    failure,
+    Cause, ComputeMode, Evidence, Gap, GpuUuid, IDLE_BYTES, NvmlStatus, Policy, Process, Sample,
+    SliceReadings, State, Usage, Verdict, failure,
 };
 
 /// Display servers, compositors and remote desktop daemons. The driver lists many of them as
@@ -42,8 +43,6 @@ const DESKTOP_PROCESSES: [&str; 24] = [
     "sunshine",
 ];
 
-/// An idle card uses less than this, and the smallest CUDA context uses more.
-const IDLE_BYTES: u64 = 64 << 20;
 const MPS_SERVER: &str = "nvidia-cuda-mps-server";
 /// The kernel cuts the name of a process at this many bytes.
 const MAX_PROCESS_NAME_BYTES: usize = 15;
@@ -75,10 +74,7 @@ impl Rules<'_> {
             free = self.is_free(&evidence.usage);
         }
 
-        let is_claimed = match (&self.sample.claims, &card.identity.uuid) {
-            (Ok(claims), Some(uuid)) => claims.holds(uuid),
-            _ => false,
-        };
+        let is_claimed = self.is_claimed_by_another(card.identity.uuid.as_ref());
         let is_allocated = self.allocations.is_allocated(Target::whole_card(position));
         causes.extend(those_that_hold([
             (Cause::Allocated, is_allocated),
@@ -93,11 +89,12 @@ impl Rules<'_> {
     pub fn slice_verdict(
         &self,
         slice: Target,
-        usage: &Usage,
+        readings: &SliceReadings,
         card: &Card,
         card_verdict: &Verdict,
     ) -> Verdict {
         use Cause::{Exclusive, HiddenJob, MemoryInUse, Processes, Split};
+        let usage = &readings.usage;
         let mut causes = card_verdict.causes.clone();
         causes.retain(|cause| {
             !matches!(
@@ -111,10 +108,17 @@ impl Rules<'_> {
         if self.allocations.is_allocated(slice) {
             causes.insert(Cause::Allocated);
         }
+        if self.is_claimed_by_another(Some(&readings.uuid)) {
+            causes.insert(Cause::Claimed);
+        }
         Verdict {
             causes,
             free: self.is_free(usage),
         }
+    }
+
+    fn is_claimed_by_another(&self, uuid: Option<&GpuUuid>) -> bool {
+        claimed_by(self.sample, self.policy, uuid) == ClaimedBy::Another
     }
 
     /// Returns why a card has no evidence, or nothing if it has.
@@ -173,7 +177,7 @@ impl Rules<'_> {
         Some(pids.len() + without_pid)
     }
 
-    fn is_ignored(&self, process: &Process) -> bool {
+    pub fn is_ignored(&self, process: &Process) -> bool {
         let chosen = self.policy.ignored_processes.iter().map(String::as_str);
         let mut ignored = chosen.chain(DESKTOP_PROCESSES).chain([MPS_SERVER]);
         ignored.any(|name| has_name(process, name))

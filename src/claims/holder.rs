@@ -1,9 +1,11 @@
 //! The process whose end ends a claim.
 
-use std::{fs, io, os::unix::fs::MetadataExt};
+use std::{fs, io, os::unix::fs::MetadataExt, path::Path};
 
 use anyhow::Context;
 use nix::{sys::signal::kill, unistd::Pid};
+
+use crate::model::ProcessId;
 
 /// Together, these name one process for all time.
 #[derive(Clone, Debug, PartialEq)]
@@ -33,6 +35,13 @@ impl Holder {
             pid_namespace: pid_namespace().context("cannot read /proc/self/ns/pid")?,
             pid,
         })
+    }
+
+    pub fn id(&self) -> ProcessId {
+        ProcessId {
+            pid: self.pid,
+            start_time: self.start_time,
+        }
     }
 
     /// Fails if a holder that [`Self::of`] gave has ended since.
@@ -78,28 +87,51 @@ pub(super) fn boot_id() -> io::Result<String> {
 
 /// Returns `None` for a process that has ended and is not yet reaped.
 fn start_time(pid: u32) -> io::Result<Option<u64>> {
-    let stat = fs::read(format!("/proc/{pid}/stat"))?;
-    let stat = Stat::parse(&String::from_utf8_lossy(&stat)).ok_or(io::ErrorKind::InvalidData)?;
+    let stat = Stat::read(Path::new("/"), pid)?;
     // A main thread that has exited while other threads run on shows as a zombie too.
     let has_ended = stat.is_zombie && stat.threads <= 1;
     Ok((!has_ended).then_some(stat.start_time))
 }
 
+/// Returns a process's parent, its parent's parent and so on, as far as they can be seen.
+pub fn ancestors(mut pid: u32) -> Vec<ProcessId> {
+    let read = |pid: u32| Stat::read(Path::new("/"), pid);
+    let mut ancestors = Vec::new();
+    while let Ok(stat) = read(pid)
+        && let Ok(parent) = read(stat.parent)
+    {
+        pid = stat.parent;
+        ancestors.push(ProcessId {
+            pid,
+            start_time: parent.start_time,
+        });
+    }
+    ancestors
+}
+
 /// The fields that we need of `/proc/PID/stat`.
 #[derive(Debug, PartialEq)]
-struct Stat {
+pub struct Stat {
     is_zombie: bool,
+    parent: u32,
     threads: u64,
-    start_time: u64,
+    /// In clock ticks since the boot.
+    pub start_time: u64,
 }
 
 impl Stat {
+    pub fn read(root: &Path, pid: u32) -> io::Result<Self> {
+        let line = fs::read(root.join(format!("proc/{pid}/stat")))?;
+        Self::parse(&String::from_utf8_lossy(&line)).ok_or(io::ErrorKind::InvalidData.into())
+    }
+
     fn parse(line: &str) -> Option<Self> {
         // The name in field 2 may hold anything, including spaces and parentheses.
         let (_, after_name) = line.rsplit_once(')')?;
         let field = |number: usize| after_name.split_whitespace().nth(number - 3);
         Some(Self {
             is_zombie: matches!(field(3)?, "Z" | "X"),
+            parent: field(4)?.parse().ok()?,
             threads: field(20)?.parse().ok()?,
             start_time: field(22)?.parse().ok()?,
         })
@@ -115,6 +147,7 @@ mod tests {
         let line = "7 (a) Z 1 (b) S 1 7 7 0 -1 4194560 90 0 0 0 0 0 0 0 20 0 3 0 4242 5000 300\n";
         let stat = Stat {
             is_zombie: false,
+            parent: 1,
             threads: 3,
             start_time: 4242,
         };

@@ -17,7 +17,7 @@ mod record;
 mod take;
 
 pub use {
-    holder::{Holder, pid_namespace},
+    holder::{Holder, Stat, ancestors, pid_namespace},
     read::read,
     record::Record,
     take::{Claim, Folder, Turn},

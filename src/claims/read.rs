@@ -1,13 +1,13 @@
 //! Reads the claims. This takes no lock, so it disturbs nobody.
 
-use std::{fs, io, path::Path};
+use std::{fs, io, os::unix::fs::MetadataExt, path::Path};
 
 use super::{
     holder::{self, Liveness},
     locks,
     record::Record,
 };
-use crate::model::{Claims, Gap, Reading};
+use crate::model::{ClaimRecord, Claims, Gap, Reading};
 
 const MAX_ENTRIES: usize = 65_536;
 
@@ -21,15 +21,30 @@ fn read_folder(folder: &Path) -> io::Result<Claims> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Claims::default()),
         handle => handle?,
     };
-    let mut held = locks::locked_keys(&handle)?;
-    for record in records(folder, Liveness::Alive)? {
-        held.push(record.key..=record.key);
+    let mut claims = Claims {
+        held: locks::locked_keys(&handle)?,
+        records: Vec::new(),
+    };
+    for (record, liveness) in records(folder)? {
+        let key = record.key;
+        let process = match liveness {
+            Liveness::Alive => Some(record.holder.id()),
+            Liveness::Unknown => None,
+            Liveness::Ended => continue,
+        };
+        if process.is_some() {
+            claims.held.push(key..=key);
+        }
+        // Anyone can name any process in a record, so its owner is the better evidence of its user.
+        let metadata = folder.join(record.to_string()).symlink_metadata();
+        let uid = metadata.ok().map(|metadata| metadata.uid());
+        claims.records.push(ClaimRecord { key, process, uid });
     }
-    Ok(Claims(held))
+    Ok(claims)
 }
 
-/// Returns the records whose holders are in the given state.
-pub(super) fn records(folder: &Path, liveness: Liveness) -> io::Result<Vec<Record>> {
+/// Returns each record, with the state of its holder.
+pub(super) fn records(folder: &Path) -> io::Result<Vec<(Record, Liveness)>> {
     let mut records = Vec::new();
     for (count, entry) in fs::read_dir(folder)?.enumerate() {
         if count == MAX_ENTRIES {
@@ -37,9 +52,13 @@ pub(super) fn records(folder: &Path, liveness: Liveness) -> io::Result<Vec<Recor
         }
         records.extend(Record::parse(&entry?.file_name().to_string_lossy()));
     }
-    if !records.is_empty() {
-        let boot_id = holder::boot_id()?;
-        records.retain(|record| record.holder.liveness(&boot_id) == liveness);
+    if records.is_empty() {
+        return Ok(Vec::new());
     }
-    Ok(records)
+    let boot_id = holder::boot_id()?;
+    let with_liveness = |record: Record| {
+        let liveness = record.holder.liveness(&boot_id);
+        (record, liveness)
+    };
+    Ok(records.into_iter().map(with_liveness).collect())
 }

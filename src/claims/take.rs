@@ -130,9 +130,11 @@ impl Turn<'_> {
     /// another PID namespace stays, because it may be alive there.
     fn remove_ended_records(&self) -> io::Result<()> {
         let path = &self.folder.path;
-        for record in read::records(path, Liveness::Ended)? {
-            // The sticky bit refuses this for the records of other users.
-            let _ = fs::remove_file(path.join(record.to_string()));
+        for (record, liveness) in read::records(path)? {
+            if liveness == Liveness::Ended {
+                // The sticky bit refuses this for the records of other users.
+                let _ = fs::remove_file(path.join(record.to_string()));
+            }
         }
         Ok(())
     }
@@ -150,8 +152,12 @@ impl Turn<'_> {
                 holder: holder.clone(),
             };
             let file = path.join(record.to_string());
-            File::create_new(&file)?;
-            claim.records.push(file);
+            match File::create_new(&file) {
+                Ok(_) => claim.records.push(file),
+                // The holder has claimed the card before, and keeps it even if this claim is dropped.
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                Err(error) => return Err(error),
+            }
         }
         Ok(claim)
     }

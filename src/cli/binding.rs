@@ -2,15 +2,44 @@
 
 use std::io;
 
+use tracing::warn;
+
 use super::args::MemoryPolicy;
-use crate::model::{CpuSet, NodeSet};
+use crate::model::{CpuSet, NodeSet, Snapshot};
 
 /// Linux has had this mode since 5.15.
 const MPOL_PREFERRED_MANY: i32 = 5;
 
-pub fn bind_to_cpus(cpus: &CpuSet) -> io::Result<()> {
+/// Binds as far as it can, and warns of the rest. Returns what it has done, as a text such as
+/// `; CPUs 0-7; memory of node 0`. Without `cpus`, the affinity stays as it is.
+pub fn bind(
+    snapshot: &Snapshot,
+    cpus: Option<&CpuSet>,
+    policy: MemoryPolicy,
+    nodes: &NodeSet,
+) -> String {
+    let mut done = String::new();
+    if let Some(cpus) = cpus {
+        match bind_to_cpus(cpus) {
+            Ok(()) => done += &format!("; CPUs {cpus}"),
+            Err(cause) => warn!("running unbound: {cause}"),
+        }
+    }
+    let nodes = nodes.intersection(snapshot.accessible_nodes.as_ref().unwrap_or(nodes));
+    match set_memory_policy(policy, &nodes) {
+        Ok(()) if policy == MemoryPolicy::None => {}
+        Ok(()) if nodes.len() == 1 => done += &format!("; memory of node {nodes}"),
+        Ok(()) => done += &format!("; memory of nodes {nodes}"),
+        Err(cause) => warn!("running without a memory policy: {cause}"),
+    }
+    done
+}
+
+fn bind_to_cpus(cpus: &CpuSet) -> io::Result<()> {
     if cpus.is_empty() {
-        return Err(io::Error::other("no CPU local to the GPUs is accessible"));
+        return Err(io::Error::other(
+            "this process may use none of the CPUs next to the GPUs",
+        ));
     }
     let mask = cpus.words();
     // The wrapper in libc takes a set that ends at 1,024 CPUs.
@@ -23,11 +52,15 @@ pub fn bind_to_cpus(cpus: &CpuSet) -> io::Result<()> {
             mask.as_ptr(),
         )
     };
-    nix::Error::result(result)?;
-    Ok(())
+    match nix::Error::result(result) {
+        Ok(_) => Ok(()),
+        Err(error) => Err(io::Error::other(format!(
+            "the kernel refuses CPUs {cpus} ({error})"
+        ))),
+    }
 }
 
-pub fn set_memory_policy(policy: MemoryPolicy, nodes: &NodeSet) -> io::Result<()> {
+fn set_memory_policy(policy: MemoryPolicy, nodes: &NodeSet) -> io::Result<()> {
     match policy {
         MemoryPolicy::None => Ok(()),
         MemoryPolicy::Bind => set_mempolicy(libc::MPOL_BIND, nodes),
@@ -45,7 +78,7 @@ pub fn set_memory_policy(policy: MemoryPolicy, nodes: &NodeSet) -> io::Result<()
 fn set_mempolicy(mode: i32, nodes: &NodeSet) -> io::Result<()> {
     if nodes.is_empty() {
         return Err(io::Error::other(
-            "no memory node local to the GPUs is accessible",
+            "this process may use none of the memory next to the GPUs",
         ));
     }
     let mask = nodes.words();

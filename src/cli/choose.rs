@@ -1,80 +1,60 @@
 //! The choosing, waiting and claiming that `pick` and `run` share.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    process,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use tokio::time::{Instant, sleep_until};
-
-use super::{args::Need, output::note, runtime::with_sampler, waiting};
+use super::{
+    args::Need,
+    output::note,
+    retry::{Attempt, Refusal, retry},
+    runtime::with_sampler,
+    waiting,
+};
 use crate::{
-    claims::{Claim, Folder, Holder, Turn},
-    model::{Answer, GpuUuid, NvmlIndex, NvmlStatus, Sample, Snapshot, Verdict},
-    render::pick::{degraded_picks, reasons, shortage},
+    claims::{self, Claim, Folder, Holder, Turn},
+    model::{Answer, GpuUuid, Inventory, NvmlIndex, NvmlStatus, Requester, Sample, Snapshot},
+    read::launcher,
+    render::{pick::caveats, refusal},
     sampler::{Sampler, Settings},
     select::{self, Selection, Wanted},
 };
 
-const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// If readings are older than this when the choice is made, the chosen cards are read again.
 const MAX_READING_AGE: Duration = Duration::from_millis(500);
 
-/// The GPUs that were chosen.
-pub struct Choice<T> {
-    /// What the caller has made of them.
-    pub description: T,
+pub struct Choice {
+    pub snapshot: Arc<Snapshot>,
+    pub selection: Selection,
     pub claim: Option<Claim>,
 }
 
 /// Chooses GPUs, and claims them if there is a holder. If there are too few, it says why on
 /// standard error and returns `None`.
-pub fn choose<T>(
-    settings: Settings,
+pub fn choose(
+    mut settings: Settings,
     need: &Need,
     holder: Option<Holder>,
-    describe: impl Fn(&Snapshot, &Selection) -> T,
-) -> anyhow::Result<Option<Choice<T>>> {
+) -> anyhow::Result<Option<Choice>> {
+    settings.policy.requester = Requester {
+        holder: holder.as_ref().map(Holder::id),
+        ancestors: claims::ancestors(holder.as_ref().map_or(process::id(), |it| it.pid)),
+        slurm_job: launcher::slurm_job(),
+    };
     let folder = match holder {
         Some(holder) => Some(Folder::create(&settings.claims_dir, holder)?),
         None => None,
-    };
-    let wanted = Wanted {
-        gpus: need.gpus,
-        min_free_bytes: need.min_free.unwrap_or(0),
     };
     with_sampler(settings, async |sampler| {
         let chooser = Chooser {
             sampler,
             folder: folder.as_ref(),
-            wanted,
+            wanted: need.wanted(),
         };
-        let give_up_at = Instant::now() + need.wait.unwrap_or_default();
-        let mut explained = None;
-        loop {
-            let snapshot = match chooser.try_once(&describe).await? {
-                Attempt::Chosen(choice) => return Ok(Some(choice)),
-                Attempt::TooFew(snapshot) => snapshot,
-            };
-            let explanation = format!(
-                "{}\n{}",
-                shortage(&snapshot, wanted),
-                reasons(&snapshot, wanted)
-            );
-            if Instant::now() >= give_up_at {
-                note(&format!("topo-exporter: {explanation}"));
-                return Ok(None);
-            }
-            let standing = Some(chooser.standing(&snapshot));
-            if explained != standing {
-                note(&format!("topo-exporter: waiting: {explanation}"));
-                explained = standing;
-            }
-            sleep_until(give_up_at.min(Instant::now() + RETRY_INTERVAL)).await;
-        }
+        retry(need.wait, async || chooser.try_once().await).await
     })
-}
-
-enum Attempt<T> {
-    Chosen(Choice<T>),
-    TooFew(Arc<Snapshot>),
 }
 
 struct Chooser<'a> {
@@ -87,10 +67,7 @@ impl Chooser<'_> {
     /// Waiting for a card, or for the turn to claim, ages the readings and the allocations. A
     /// choice that was made from an old sample therefore counts only once a new sample has
     /// confirmed it.
-    async fn try_once<T>(
-        &self,
-        describe: impl Fn(&Snapshot, &Selection) -> T,
-    ) -> anyhow::Result<Attempt<T>> {
+    async fn try_once(&self) -> anyhow::Result<Attempt<Choice>> {
         let mut unconfirmed: Option<Unconfirmed> = None;
         loop {
             let mut snapshot = match &unconfirmed {
@@ -119,17 +96,18 @@ impl Chooser<'_> {
                     .assess(Arc::new(sample), snapshot.policy.clone());
             }
 
-            let Some(selection) = select::pick(&snapshot, self.wanted) else {
+            let inventory = Inventory::of(&snapshot);
+            let Some(selection) = select::pick(&inventory, &self.wanted) else {
                 // A sample that only confirms has not waited for the other cards.
                 match unconfirmed.take() {
                     Some(_) => continue,
-                    None => return Ok(Attempt::TooFew(snapshot)),
+                    None => return Ok(Attempt::Refused(self.refusal(&snapshot, &inventory))),
                 }
             };
             let uuids: Vec<GpuUuid> = selection
-                .gpus
+                .devices
                 .iter()
-                .filter_map(|gpu| gpu.identity.uuid.clone())
+                .filter_map(|device| device.uuid().cloned())
                 .collect();
             let is_fresh = snapshot.sample.started.elapsed() <= MAX_READING_AGE;
             // If the chosen cards are slow, no sample of them can be newer than the second one.
@@ -143,9 +121,12 @@ impl Chooser<'_> {
                 Some(turn) => Some(turn.claim(&uuids)?),
                 None => None,
             };
-            note(&degraded_picks(&snapshot, &selection));
-            let description = describe(&snapshot, &selection);
-            return Ok(Attempt::Chosen(Choice { description, claim }));
+            note(&caveats(Some(&snapshot), &selection));
+            return Ok(Attempt::Chosen(Choice {
+                snapshot,
+                selection,
+                claim,
+            }));
         }
     }
 
@@ -165,17 +146,27 @@ impl Chooser<'_> {
         if partial.nvml_status != NvmlStatus::Ok || partial.sample.started.elapsed() < timeout {
             return false;
         }
-        let gpus = || partial.gpus.iter();
-        let acceptable = gpus().filter(|gpu| self.wanted.accepts(gpu)).count();
-        let undecided = gpus().filter(|gpu| gpu.is_awaited).count() + partial.unidentified_gpus;
-        acceptable >= self.wanted.gpus || acceptable + undecided < self.wanted.gpus
+        let acceptable = self.wanted.supply(&Inventory::of(partial)).acceptable;
+        let awaited = partial.gpus.iter().filter(|gpu| gpu.is_awaited).count();
+        let undecided = awaited + partial.unidentified_gpus;
+        // One card can bring several slices.
+        let cannot_suffice = match self.wanted.mig {
+            Some(_) => undecided == 0,
+            None => acceptable + undecided < self.wanted.gpus,
+        };
+        acceptable >= self.wanted.gpus || cannot_suffice
     }
 
-    /// Returns what must change about the cards for a wait to be worth explaining again.
-    fn standing(&self, snapshot: &Snapshot) -> Vec<(Verdict, bool)> {
-        let gpus = snapshot.gpus.iter();
-        gpus.map(|gpu| (gpu.verdict.clone(), self.wanted.accepts(gpu)))
-            .collect()
+    fn refusal(&self, snapshot: &Snapshot, inventory: &Inventory) -> Refusal {
+        let mut standing = vec![refusal::headline(snapshot, inventory, &self.wanted)];
+        standing.extend(snapshot.gpus.iter().map(|gpu| gpu.verdict.to_string()));
+        let supply = self.wanted.supply(inventory);
+        Refusal {
+            explanation: refusal::of_machine(snapshot, inventory, &self.wanted),
+            standing,
+            is_only_busy: supply.is_only_busy,
+            is_hopeless: supply.is_hopeless,
+        }
     }
 }
 
@@ -202,7 +193,11 @@ impl Unconfirmed {
                 .gpus
                 .iter()
                 .filter(|gpu| gpu.evidence.is_some() && !gpu.is_awaited);
-            read.any(|gpu| gpu.identity.uuid.as_ref() == Some(uuid))
+            read.any(|gpu| {
+                let mut slices = gpu.slices.iter();
+                gpu.identity.uuid.as_ref() == Some(uuid)
+                    || slices.any(|slice| slice.readings.uuid == *uuid)
+            })
         };
         let mut slots = partial.sample.driver.indexed_slots();
         let awaits_refusal =

@@ -5,7 +5,10 @@ mod queue;
 use std::{
     backtrace::{Backtrace, BacktraceStatus},
     io, panic,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use anyhow::Context;
@@ -19,10 +22,18 @@ use tracing_subscriber::{
 use self::queue::LineQueue;
 use super::args::{Common, Format, LogLevel};
 
+static IS_MUTED: AtomicBool = AtomicBool::new(false);
+
 /// Starts a log that writes each line before it returns. This suits a subcommand, whose messages
 /// must stay in order with its output.
 pub fn start(flags: &Common) {
-    install(flags, io::stderr, false);
+    let writer = io::stderr.with_filter(|_| !IS_MUTED.load(Ordering::Relaxed));
+    install(flags, writer, false);
+}
+
+/// Drops a subcommand's log lines while they would be written over a full-screen view.
+pub fn mute(is_muted: bool) {
+    IS_MUTED.store(is_muted, Ordering::Relaxed);
 }
 
 pub fn warn_of(warnings: &[String]) {

@@ -13,19 +13,23 @@ use crate::render::plain;
 /// The answer is no: a check found a problem, or too few GPUs are available.
 pub const EXIT_NO: u8 = 1;
 pub const EXIT_ERROR: u8 = 2;
-/// `run` leaves the low exit codes to its command, as `env` and `timeout` do.
+/// `run` and `bind` leave the low exit codes to their command, as `env` and `timeout` do.
 pub const EXIT_NOT_STARTED: u8 = 125;
 
 /// Writes the result to standard output.
 pub fn print(result: &str) -> anyhow::Result<ExitCode> {
-    let mut stdout = io::stdout().lock();
-    let written = stdout.write_all(result.as_bytes());
-    match written.and_then(|()| stdout.flush()) {
+    match write_result(result) {
         Ok(()) => Ok(ExitCode::SUCCESS),
         // The reader has what it wanted, as with `| head`.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(ExitCode::SUCCESS),
         Err(error) => Err(error).context("cannot write the result"),
     }
+}
+
+pub fn write_result(text: &str) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(text.as_bytes())?;
+    stdout.flush()
 }
 
 /// Writes to standard error. A failure is ignored, because there is nowhere left to report it.

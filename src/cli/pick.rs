@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use tracing::warn;
 
 use super::{
@@ -19,16 +19,22 @@ use crate::{
 };
 
 pub fn pick(flags: &Pick, settings: Settings) -> anyhow::Result<ExitCode> {
+    let prints_numbers = matches!(flags.format, PickFormat::Index | PickFormat::Spark);
+    ensure!(
+        !prints_numbers || flags.need.mig.is_none(),
+        "CUDA knows a MIG slice only by its UUID, so --mig needs --format=uuid, env or json"
+    );
     let holder = match flags.claim_for {
         Some(pid) => Some(Holder::of(pid).context("--claim-for")?),
         None => None,
     };
-    let describe =
-        |snapshot: &Snapshot, selection: &Selection| spell(flags.format, snapshot, selection);
-    let Some(choice) = choose(settings, &flags.need, holder, describe)? else {
+    let Some(choice) = choose(settings, &flags.need, holder)? else {
         return Ok(EXIT_NO.into());
     };
-    let exit_code = print(&choice.description)?;
+    if prints_numbers {
+        warn_if_cuda_may_disagree(&choice.snapshot);
+    }
+    let exit_code = print(&spell(flags.format, &choice.snapshot, &choice.selection))?;
     if let Some(claim) = choice.claim {
         claim.keep();
     }
@@ -36,15 +42,12 @@ pub fn pick(flags: &Pick, settings: Settings) -> anyhow::Result<ExitCode> {
 }
 
 fn spell(format: PickFormat, snapshot: &Snapshot, selection: &Selection) -> String {
-    if matches!(format, PickFormat::Index | PickFormat::Spark) {
-        warn_if_cuda_may_disagree(snapshot);
-    }
     match format {
         PickFormat::Uuid => uuids(selection) + "\n",
-        PickFormat::Index => pick::cuda_indices(selection) + "\n",
-        PickFormat::Json => json::pick(selection),
+        PickFormat::Index => pick::cuda_indices(snapshot, selection) + "\n",
+        PickFormat::Json => json::pick(selection, None),
         PickFormat::Env => pick::env(selection),
-        PickFormat::Spark => pick::spark(selection),
+        PickFormat::Spark => pick::spark(snapshot, selection),
     }
 }
 

@@ -43,7 +43,7 @@ fn sections(cli: &Command) -> Vec<Section> {
     let shared_flags = cli.get_arguments().filter(|flag| is_shared(flag));
     sections.push(Section {
         title: COMMON.into(),
-        summary: "These follow the name of any subcommand that reads the machine.".into(),
+        summary: "Every subcommand that reads the machine takes these flags.".into(),
         flags: shared_flags.cloned().collect(),
     });
     sections
@@ -96,9 +96,9 @@ pub fn flags() -> String {
     let description = cli.get_after_help().unwrap_or_default();
     let mut page = format!(
         "# Subcommands and flags\n\n\
-         <!-- Generated from src/cli/args.rs by `make docs`. -->\n\n\
+         <!-- Generated from src/cli/args by `make docs`. -->\n\n\
          {description}\n\
-         A flag beats its variable, which beats the [settings file](install.md#settings).\n"
+         A flag overrides its environment variable, which overrides the [settings file](install.md#settings).\n"
     );
     for section in sections(&cli) {
         page += &format!("\n## {}\n\n{}\n", section.title, section.summary);

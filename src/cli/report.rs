@@ -1,16 +1,11 @@
 //! The subcommands that print one snapshot.
 
-use std::{
-    env,
-    io::{self, IsTerminal},
-    process::ExitCode,
-    sync::Arc,
-};
+use std::{process::ExitCode, sync::Arc};
 
 use anyhow::anyhow;
 
 use super::{
-    args::{Check, Format, Metrics, Status, Whereami},
+    args::{Check, Format, Metrics, Whereami},
     output::{EXIT_NO, error_line, note, print},
     runtime::with_sampler,
     setup, waiting,
@@ -18,22 +13,12 @@ use super::{
 use crate::{
     assess,
     model::{HealthCheck, Snapshot},
-    read::process,
-    render::{check, gres, json, metrics, status, whereami},
+    read::{launcher, process},
+    render::{check, gres, metrics, whereami},
     sampler::Settings,
 };
 
-/// The innermost launcher comes first. Under `srun torchrun` or `sbatch mpirun`, Slurm's rank is
-/// that of the launcher.
-const RANK_VARIABLES: [&str; 5] = [
-    "RANK",
-    "OMPI_COMM_WORLD_RANK",
-    "PMI_RANK",
-    "PMIX_RANK",
-    "SLURM_PROCID",
-];
-
-fn take_snapshot(settings: Settings) -> anyhow::Result<Arc<Snapshot>> {
+pub fn take_snapshot(settings: Settings) -> anyhow::Result<Arc<Snapshot>> {
     with_sampler(settings, async |sampler| {
         Ok(waiting::snapshot(sampler).await)
     })
@@ -43,23 +28,6 @@ pub fn metrics(flags: &Metrics, settings: Settings) -> anyhow::Result<ExitCode> 
     let dcgm = setup::dcgm_options(&flags.exposition)?;
     let snapshot = take_snapshot(setup::with_collectors(settings, &flags.exposition))?;
     print(&metrics::render(&snapshot, dcgm.as_ref()))
-}
-
-pub fn status(flags: &Status, settings: Settings) -> anyhow::Result<ExitCode> {
-    let snapshot = take_snapshot(settings)?;
-    match flags.format {
-        Format::Text => print(&status::render(
-            &snapshot,
-            flags.links,
-            output_takes_colour(),
-        )),
-        Format::Json => print(&json::snapshot(&snapshot)),
-    }
-}
-
-fn output_takes_colour() -> bool {
-    let is_dumb_terminal = env::var_os("TERM").is_some_and(|term| term == "dumb");
-    io::stdout().is_terminal() && env::var_os("NO_COLOR").is_none() && !is_dumb_terminal
 }
 
 pub fn check(flags: &Check, settings: Settings) -> anyhow::Result<ExitCode> {
@@ -94,11 +62,12 @@ pub fn gres(settings: Settings) -> anyhow::Result<ExitCode> {
 pub fn whereami(flags: &Whereami, settings: Settings) -> anyhow::Result<ExitCode> {
     let process = whereami::Process {
         host: process::host_name()?,
-        rank: RANK_VARIABLES.into_iter().find_map(number_in_variable),
+        rank: launcher::global_rank(),
         pu: nix::sched::sched_getcpu()?.try_into()?,
         allowed: process::own_affinity()?,
     };
     let snapshot = take_snapshot(settings)?;
+    warn_if_cuda_may_renumber(&snapshot);
     // The line is written at once, so that the lines of many ranks do not mix.
     match flags.format {
         Format::Text => print(&whereami::text(&snapshot, &process)),
@@ -106,6 +75,14 @@ pub fn whereami(flags: &Whereami, settings: Settings) -> anyhow::Result<ExitCode
     }
 }
 
-fn number_in_variable(name: &str) -> Option<u32> {
-    env::var(name).ok()?.trim().parse().ok()
+/// The assessment itself warns of a mask that has indices.
+pub fn warn_if_cuda_may_renumber(snapshot: &Snapshot) {
+    let visibility = &snapshot.policy.visibility;
+    let identities = snapshot.gpus.iter().map(|gpu| &*gpu.identity);
+    if visibility.cuda.is_none() && visibility.cuda_may_renumber(identities) {
+        tracing::warn!(
+            "the GPUs are of mixed models, so CUDA may number them differently than is assumed \
+             here; set CUDA_DEVICE_ORDER=PCI_BUS_ID"
+        );
+    }
 }

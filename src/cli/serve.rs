@@ -1,6 +1,6 @@
 //! `serve`, which runs the HTTP service until SIGTERM or SIGINT.
 
-use std::{path::Path, process::ExitCode};
+use std::process::ExitCode;
 
 use tokio::{
     net::TcpListener,
@@ -17,7 +17,6 @@ use super::{
 };
 use crate::{
     http::{self, AccessControl, ListenAddress, RouteOptions},
-    read::process::host_name,
     sampler::Settings,
 };
 
@@ -42,7 +41,7 @@ pub fn serve(
 
 fn serve_until_stopped(flags: &Serve, settings: Settings) -> anyhow::Result<()> {
     let options = RouteOptions {
-        host: machine_name(flags.common.xml.as_deref())?,
+        host: setup::machine_name(&flags.common)?,
         dcgm: setup::dcgm_options(&flags.exposition)?,
         recover_after: flags.recovery.after,
     };
@@ -75,14 +74,6 @@ fn serve_until_stopped(flags: &Serve, settings: Settings) -> anyhow::Result<()> 
         tracing::info!("stopping");
         Ok(())
     })
-}
-
-/// Returns the name that the page shows: that of the hwloc export, or else the host's.
-fn machine_name(xml: Option<&Path>) -> anyhow::Result<String> {
-    match xml.and_then(Path::file_stem) {
-        Some(name) => Ok(name.to_string_lossy().into()),
-        None => Ok(host_name()?),
-    }
 }
 
 /// Binds every address before it logs any, so that a failed start prints only its error.

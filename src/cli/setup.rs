@@ -13,7 +13,7 @@ use anyhow::{Context, bail, ensure};
 
 use super::args::{Common, DcgmRelease, Exposition, Owner};
 use crate::{
-    model::{Collectors, Policy, Visibility},
+    model::{Collectors, Policy, Requester, Visibility},
     read::{
         host::{hwloc, xml},
         process,
@@ -80,11 +80,24 @@ pub fn dcgm_options(flags: &Exposition) -> anyhow::Result<Option<dcgm::Options>>
         Some(DcgmRelease::V4_9) => &[Naming::V4_9],
         Some(DcgmRelease::Both) => &[Naming::V4_8, Naming::V4_9],
     };
-    let host = match variable("NODE_NAME").unwrap_or_default().trim() {
-        "" => process::host_name()?,
-        node => node.into(),
-    };
+    let host = node_name()?;
     Ok(Some(dcgm::Options { namings, host }))
+}
+
+/// Returns the name that the page and the snapshot show: that of the hwloc export, or the node's.
+pub fn machine_name(flags: &Common) -> anyhow::Result<String> {
+    match flags.xml.as_deref().and_then(Path::file_stem) {
+        Some(name) => Ok(name.to_string_lossy().into()),
+        None => node_name(),
+    }
+}
+
+/// A pod has a host name of its own, so the chart passes its node's in `NODE_NAME`.
+fn node_name() -> anyhow::Result<String> {
+    match variable("NODE_NAME").unwrap_or_default().trim() {
+        "" => process::host_name(),
+        node => Ok(node.into()),
+    }
 }
 
 fn check_root(root: &Path, flags: &Common) -> anyhow::Result<()> {
@@ -149,6 +162,7 @@ fn policy(flags: &Common) -> anyhow::Result<Policy> {
         ignored_processes,
         ignored_workloads: workloads.map(|pattern| pattern.trim().into()).collect(),
         xid_hold: flags.xid_hold,
+        requester: Requester::default(),
     })
 }
 

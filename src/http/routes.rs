@@ -22,8 +22,8 @@ use super::{
 };
 use crate::{
     assess,
-    model::{HealthCheck, Policy, Snapshot, parse_duration},
-    render::{dcgm, json, metrics, page, pick},
+    model::{FailOn, HealthCheck, Inventory, Policy, Snapshot, Threshold, parse_duration},
+    render::{dcgm, json, metrics, page, refusal},
     sampler::Sampler,
     select::{self, Wanted},
 };
@@ -32,7 +32,7 @@ const HEALTHY_PATH: &str = "/-/healthy";
 const READY_PATH: &str = "/-/ready";
 
 pub struct RouteOptions {
-    /// The name that the page shows.
+    /// The name that the page and the snapshot give the machine.
     pub host: String,
     pub dcgm: Option<dcgm::Options>,
     /// This is for the health requests that do not give their own.
@@ -60,7 +60,16 @@ pub fn router(sampler: Sampler, options: RouteOptions) -> Router {
         options,
         last_metrics: Mutex::default(),
     };
-    Router::new()
+    let mut router = Router::new();
+    for (path, content_type, text) in page::ASSETS {
+        // A browser must not keep the files of an earlier release.
+        let headers = [
+            (header::CONTENT_TYPE, content_type),
+            (header::CACHE_CONTROL, "no-cache"),
+        ];
+        router = router.route(path, get((headers, text)));
+    }
+    router
         .route("/", get(get_page))
         .route("/metrics", get(get_metrics))
         .route("/api/v1/snapshot", get(get_snapshot))
@@ -87,7 +96,7 @@ impl App {
         uri: &Uri,
         headers: &HeaderMap,
     ) -> Result<Arc<Snapshot>, BadParameter> {
-        let threshold = parameters::query(uri, "free_threshold", str::parse)?;
+        let threshold = own_threshold(uri)?;
         let time_for_sample = parameters::time_for_sample(headers);
         let snapshot = self.sampler.snapshot(time_for_sample).await;
         let Some(threshold) = threshold else {
@@ -99,6 +108,10 @@ impl App {
         };
         Ok(self.sampler.assess(snapshot.sample.clone(), policy))
     }
+}
+
+fn own_threshold(uri: &Uri) -> Result<Option<Threshold>, BadParameter> {
+    parameters::query(uri, "free_threshold", str::parse)
 }
 
 async fn get_metrics(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> Reply {
@@ -116,17 +129,28 @@ async fn get_metrics(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) 
 
 async fn get_page(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> Reply {
     let snapshot = app.snapshot(&uri, &headers).await?;
-    let html = Html(page::render(&snapshot, &app.options.host));
-    let security_policy = (
-        header::CONTENT_SECURITY_POLICY,
-        page::CONTENT_SECURITY_POLICY,
-    );
-    Ok(([security_policy], html).into_response())
+    let check = HealthCheck {
+        fail_on: FailOn::everything(),
+        recover_after: app.options.recover_after,
+    };
+    let problems = assess::problems(&snapshot, &check);
+    let has_own_threshold = own_threshold(&uri)?.is_some();
+    let html = page::render(&snapshot, &problems, &app.options.host, has_own_threshold);
+    let headers = [
+        (
+            header::CONTENT_SECURITY_POLICY,
+            page::CONTENT_SECURITY_POLICY,
+        ),
+        // Otherwise Back would show an old reading as if it were new.
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    Ok((headers, Html(html)).into_response())
 }
 
 async fn get_snapshot(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> Reply {
     let snapshot = app.snapshot(&uri, &headers).await?;
-    Ok(replies::json(StatusCode::OK, json::snapshot(&snapshot)))
+    let document = json::snapshot(&snapshot, &app.options.host);
+    Ok(replies::json(StatusCode::OK, document))
 }
 
 async fn get_pick(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> Reply {
@@ -139,12 +163,18 @@ async fn get_pick(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> 
     let wanted = Wanted {
         gpus,
         min_free_bytes: min_free_bytes.unwrap_or(0),
+        model: parameters::query(&uri, "model", Wanted::parse_name)?,
+        mig: parameters::query(&uri, "mig", Wanted::parse_name)?,
     };
     let snapshot = app.snapshot(&uri, &headers).await?;
-    match select::pick(&snapshot, wanted) {
-        Some(selection) => Ok(replies::json(StatusCode::OK, json::pick(&selection))),
+    let inventory = Inventory::of(&snapshot);
+    match select::pick(&inventory, &wanted) {
+        Some(selection) => Ok(replies::json(StatusCode::OK, json::pick(&selection, None))),
         None => {
-            let document = json::error(&pick::shortage(&snapshot, wanted), Some(&snapshot));
+            let document = json::error(
+                &refusal::headline(&snapshot, &inventory, &wanted),
+                Some(&snapshot),
+            );
             Ok(replies::json(StatusCode::CONFLICT, document))
         }
     }

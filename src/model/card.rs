@@ -5,6 +5,9 @@ use strum::Display;
 
 use super::{Gap, GpuUuid, Minor, NodeId, NodeSet, PciAddress, Reading};
 
+/// An idle card uses less memory than this, and the smallest CUDA context uses more.
+pub const IDLE_BYTES: u64 = 64 << 20;
+
 /// Which card it is. A failing card may give only a part of this.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Identity {
@@ -90,13 +93,23 @@ pub struct GpuMemory {
     pub reserved_bytes: Option<u64>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+impl GpuMemory {
+    /// Returns how much is free when nothing runs on the card.
+    pub fn usable_bytes(&self) -> u64 {
+        let reserved_bytes = self.reserved_bytes.unwrap_or(0);
+        self.total_bytes.saturating_sub(reserved_bytes)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Process {
     pub pid: u32,
     pub memory_bytes: Option<u64>,
     /// The short name that the kernel has for it, if the process can be seen.
     pub name: Option<String>,
+    /// This and the start are read only with `--owners=users`.
     pub uid: Option<u32>,
+    pub start_timestamp_seconds: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Display, Serialize, Deserialize)]

@@ -45,12 +45,19 @@ pub enum Detail {
 }
 
 impl Detail {
-    /// The details that show a degradation. Every subcommand reads these, before any other.
+    /// The details that show a degradation. They are read before any other.
     pub const OF_HEALTH: [Self; 4] = [
         Self::ThrottleBits,
         Self::EccUncorrectable,
         Self::PcieWidth,
         Self::PcieGeneration,
+    ];
+
+    /// The details that `status` shows.
+    pub const OF_LOAD: [Self; 3] = [
+        Self::UtilizationPercent,
+        Self::TemperatureCelsius,
+        Self::PowerMilliwatts,
     ];
 
     pub fn is_about_nvlinks(self) -> bool {

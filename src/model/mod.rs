@@ -10,6 +10,7 @@ mod history;
 mod host;
 mod id_set;
 mod ids;
+mod inventory;
 mod numbering;
 mod owners;
 mod parse_error;
@@ -17,8 +18,10 @@ mod pci;
 mod policy;
 mod problem;
 mod profile;
+mod rank;
 mod reading;
 mod reason;
+mod remote;
 mod sample;
 mod snapshot;
 mod verdict;
@@ -26,6 +29,7 @@ mod xids;
 
 pub use {
     card::*, causes::*, details::*, device_name::*, driver::*, duration::*, history::*, host::*,
-    id_set::*, ids::*, numbering::*, owners::*, parse_error::*, pci::*, policy::*, problem::*,
-    profile::*, reading::*, reason::*, sample::*, snapshot::*, verdict::*, xids::*,
+    id_set::*, ids::*, inventory::*, numbering::*, owners::*, parse_error::*, pci::*, policy::*,
+    problem::*, profile::*, rank::*, reading::*, reason::*, remote::*, sample::*, snapshot::*,
+    verdict::*, xids::*,
 };

@@ -28,9 +28,30 @@ pub struct Allocation {
     pub device: Option<DeviceName>,
 }
 
-/// The ranges of claim keys that are held.
+/// The start time tells a process from a later one with the same PID.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ProcessId {
+    pub pid: u32,
+    /// In clock ticks since the boot.
+    pub start_time: u64,
+}
+
 #[derive(Clone, Debug, Default)]
-pub struct Claims(pub Vec<RangeInclusive<i64>>);
+pub struct Claims {
+    /// The ranges of keys that are held.
+    pub held: Vec<RangeInclusive<i64>>,
+    /// The records of processes that are not known to have ended. A lock may have none.
+    pub records: Vec<ClaimRecord>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ClaimRecord {
+    pub key: i64,
+    /// This is `None` for a process in another PID namespace.
+    pub process: Option<ProcessId>,
+    /// The user who made the record.
+    pub uid: Option<u32>,
+}
 
 impl Claims {
     /// Returns the offset of the byte whose lock claims a card: the low 62 bits of the FNV-1a hash
@@ -47,6 +68,11 @@ impl Claims {
 
     pub fn holds(&self, uuid: &GpuUuid) -> bool {
         let key = Self::key(uuid);
-        self.0.iter().any(|range| range.contains(&key))
+        self.held.iter().any(|range| range.contains(&key))
+    }
+
+    pub fn records_of(&self, uuid: &GpuUuid) -> impl Iterator<Item = &ClaimRecord> {
+        let key = Self::key(uuid);
+        self.records.iter().filter(move |record| record.key == key)
     }
 }

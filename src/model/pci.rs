@@ -202,6 +202,15 @@ impl Link {
             Self::Sys => 260,
         }
     }
+
+    /// Returns the link that is displayed as this text.
+    pub fn named(name: &str) -> Option<Self> {
+        if let Some(links) = name.strip_prefix("NV") {
+            return Some(Self::NvLink(links.parse().ok()?));
+        }
+        let others = [Self::Pix, Self::Pxb, Self::Phb, Self::Node, Self::Sys];
+        others.into_iter().find(|link| link.to_string() == name)
+    }
 }
 
 impl fmt::Display for Link {

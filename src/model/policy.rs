@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeSet, fmt, str::FromStr, time::Duration};
 
-use super::{CardName, CudaIndex, DeviceName, GpuIndex, GpuMemory, Identity, ParseError};
+use super::{
+    CardName, CudaIndex, DeviceName, GpuIndex, GpuMemory, Identity, ParseError, ProcessId,
+};
 
 #[derive(Clone, Debug)]
 pub struct Policy {
@@ -14,6 +16,18 @@ pub struct Policy {
     /// Patterns for the workloads whose allocations do not count.
     pub ignored_workloads: Vec<String>,
     pub xid_hold: Duration,
+    pub requester: Requester,
+}
+
+/// Who is asking for GPUs. Their own claims and allocation do not make a card busy. It is empty
+/// except in `pick` and `run`.
+#[derive(Clone, Debug, Default)]
+pub struct Requester {
+    /// The process for which the GPUs are to be claimed.
+    pub holder: Option<ProcessId>,
+    /// The processes from which the requester descends.
+    pub ancestors: Vec<ProcessId>,
+    pub slurm_job: Option<String>,
 }
 
 /// The share of a card's memory that must be free. It is held in billionths, so that comparing it
@@ -27,6 +41,11 @@ const BILLIONTHS_PER_PERCENT: f64 = 1e7;
 impl Threshold {
     pub fn ratio(self) -> f64 {
         f64::from(self.0) / f64::from(BILLION)
+    }
+
+    /// Returns the query that asks a service to apply this threshold.
+    pub fn query(self) -> String {
+        format!("?free_threshold={self}").replace('%', "%25")
     }
 
     pub fn is_free(self, memory: &GpuMemory) -> bool {
@@ -75,6 +94,16 @@ pub struct Visibility {
 }
 
 impl Visibility {
+    /// Returns the flag or the variables that are in force.
+    pub fn masks(&self) -> &'static str {
+        match (&self.flag, &self.cuda, &self.task_spooler) {
+            (Some(_), _, _) => "--gpu.visible",
+            (None, Some(_), Some(_)) => "CUDA_VISIBLE_DEVICES with TS_VISIBLE_DEVICES",
+            (None, None, Some(_)) => "TS_VISIBLE_DEVICES",
+            (None, _, None) => "CUDA_VISIBLE_DEVICES",
+        }
+    }
+
     /// CUDA puts the fastest card first, unless it is told to keep the order of the bus.
     pub fn cuda_may_renumber<'a>(&self, cards: impl Iterator<Item = &'a Identity>) -> bool {
         let models: BTreeSet<&String> = cards.filter_map(|card| card.model.as_ref()).collect();

@@ -2,12 +2,12 @@
 
 use std::{collections::BTreeSet, str::FromStr, time::Duration};
 
-use strum::{Display, EnumString};
+use strum::{Display, EnumString, VariantArray};
 
 use super::{Gap, Gpu, NvmlStatus, ParseError, Slice};
 
 /// The most serious class comes first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumString)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumString, VariantArray)]
 #[strum(serialize_all = "snake_case", ascii_case_insensitive)]
 pub enum ProblemClass {
     Faulty,
@@ -33,6 +33,12 @@ impl Default for FailOn {
     fn default() -> Self {
         use ProblemClass::{Driver, Faulty, Unknown};
         Self([Faulty, Driver, Unknown].into())
+    }
+}
+
+impl FailOn {
+    pub fn everything() -> Self {
+        Self(ProblemClass::VARIANTS.iter().copied().collect())
     }
 }
 

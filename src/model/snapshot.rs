@@ -3,12 +3,13 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::UNIX_EPOCH,
 };
 
 use super::{
-    Activity, CpuSet, CudaIndex, Details, Evidence, Faults, GpuIndex, GpuMemory, Identity, Link,
-    Locality, Node, NodeSet, NvmlStatus, PciAddress, Policy, Port, PortId, ProfileMetric, Reason,
-    RuntimeIndex, Sample, SliceReadings, Verdict, Workload, XidLedger, XidTally,
+    Activity, CpuSet, CudaIndex, Detail, Details, Evidence, Faults, GpuIndex, GpuMemory, Identity,
+    Link, Locality, Node, NodeSet, NvmlStatus, PciAddress, Policy, Port, PortId, ProfileMetric,
+    Reason, RuntimeIndex, Sample, SliceReadings, Verdict, Workload, XidLedger, XidTally,
 };
 
 #[derive(Clone, Debug)]
@@ -24,6 +25,8 @@ pub struct Snapshot {
     pub xids: XidLedger,
     /// The visible GPUs, by index and then address.
     pub gpus: Vec<Gpu>,
+    /// How many further GPUs the masks hide.
+    pub hidden_gpus: usize,
     /// How many entries of NVML's list are failing and match no single card on the bus. No series
     /// can name them.
     pub unidentified_gpus: usize,
@@ -47,6 +50,12 @@ impl Snapshot {
             .iter()
             .filter(|gpu| !gpu.verdict.has(Reason::Lost));
         Some(present.count())
+    }
+
+    /// Returns when the sample began, in Unix time.
+    pub fn timestamp_seconds(&self) -> f64 {
+        let since_epoch = self.sample.timestamp.duration_since(UNIX_EPOCH);
+        since_epoch.unwrap_or_default().as_secs_f64()
     }
 
     pub fn node_kind(&self, node: &Node) -> NodeKind {
@@ -103,14 +112,63 @@ pub struct Gpu {
     /// The path to each of [`Snapshot::gpus`].
     pub links: Vec<Option<Link>>,
     pub nics: Vec<Nic>,
-    pub workloads: BTreeSet<Workload>,
+    pub holders: Holders,
     /// The bytes that each user holds. The name is empty for processes that cannot be seen.
     pub owners: Vec<(String, u64)>,
+}
+
+/// Who holds a card or a slice.
+#[derive(Clone, Debug, Default)]
+pub struct Holders {
+    pub workloads: BTreeSet<Workload>,
+    pub claimers: Vec<Claimer>,
+    /// The largest comes first. There are none without `--owners=users`.
+    pub processes: Vec<UserProcess>,
+    /// The requester has claimed it, or has been allocated it.
+    pub include_requester: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Claimer {
+    pub pid: u32,
+    /// This is known only with `--owners=users`.
+    pub user: Option<String>,
+}
+
+/// A process on a card. It has no name, user or start if it cannot be seen from here.
+#[derive(Clone, Debug)]
+pub struct UserProcess {
+    pub pid: u32,
+    pub name: Option<String>,
+    pub user: Option<String>,
+    pub memory_bytes: Option<u64>,
+    pub start_timestamp_seconds: Option<u64>,
+    /// It is neither a part of the desktop nor named in `--gpu.ignore-processes`.
+    pub is_job: bool,
 }
 
 impl Gpu {
     pub fn memory(&self) -> Option<&GpuMemory> {
         self.evidence.as_ref()?.usage.memory.as_ref().ok()
+    }
+
+    /// Returns its own processes and then those of its slices.
+    pub fn processes(&self) -> impl Iterator<Item = &UserProcess> {
+        let of_slices = self.slices.iter().map(|slice| &slice.holders);
+        let holders = [&self.holders].into_iter().chain(of_slices);
+        holders.flat_map(|holders| &holders.processes)
+    }
+
+    pub fn utilization_ratio(&self) -> Option<f64> {
+        self.details.divided(Detail::UtilizationPercent, 100.0)
+    }
+
+    pub fn temperature_celsius(&self) -> Option<f64> {
+        self.details.divided(Detail::TemperatureCelsius, 1.0)
+    }
+
+    pub fn power_watts(&self) -> Option<f64> {
+        self.details.divided(Detail::PowerMilliwatts, 1000.0)
     }
 
     /// Returns what the profiling counters say of the whole card.
@@ -155,7 +213,15 @@ pub struct Slice {
     /// This is the activity of its GPU instance, which may hold further slices.
     pub activity: Activity,
     pub verdict: Verdict,
-    pub workloads: BTreeSet<Workload>,
+    /// Its number inside a CUDA program, if `CUDA_VISIBLE_DEVICES` names it.
+    pub runtime_index: Option<RuntimeIndex>,
+    pub holders: Holders,
+}
+
+impl Slice {
+    pub fn memory(&self) -> Option<&GpuMemory> {
+        self.readings.usage.memory.as_ref().ok()
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -1,6 +1,10 @@
-//! Facts about processes. They come only from files whose read never waits for the process itself.
+//! Facts about processes. They come only from files whose read never waits for a process's memory,
+//! which one that is stuck in the driver may keep locked.
 
-use std::{path::Path, time::SystemTime};
+use std::{
+    path::Path,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
 use nix::time::{ClockId, clock_gettime};
 
@@ -56,9 +60,26 @@ pub(super) fn uid(root: &Path, pid: u32) -> Option<u32> {
     real_uid.parse().ok()
 }
 
+/// Returns the Unix time at which a process started.
+pub(super) fn start_timestamp_seconds(root: &Path, pid: u32) -> Option<u64> {
+    let ticks = claims::Stat::read(root, pid).ok()?.start_time;
+    // Unlike the kernel log, these ticks include suspensions.
+    let since_boot: Duration = clock_gettime(ClockId::CLOCK_BOOTTIME).ok()?.into();
+    let boot = (SystemTime::now() - since_boot).duration_since(UNIX_EPOCH);
+    Some(boot.ok()?.as_secs() + ticks / procfs::ticks_per_second())
+}
+
 /// Returns the calling thread's affinity on the running kernel.
 pub fn own_affinity() -> Reading<CpuSet> {
-    let path = Path::new("/proc/thread-self/status");
+    affinity(Path::new("/proc/thread-self/status"))
+}
+
+pub fn parents_affinity() -> Reading<CpuSet> {
+    let parent = std::os::unix::process::parent_id();
+    affinity(Path::new(&format!("/proc/{parent}/status")))
+}
+
+fn affinity(path: &Path) -> Reading<CpuSet> {
     let status = files::required(path, files::text(path))?;
     let Some(list) = files::field(&status, "Cpus_allowed_list") else {
         return Err(files::failed(path, "no Cpus_allowed_list"));

@@ -6,20 +6,61 @@ use itertools::Itertools;
 use strum::VariantArray;
 
 use super::text::or_empty;
-use crate::model::{Cause, Detail, Effect, Gpu, Snapshot, Verdict};
+use crate::model::{Cause, Detail, Effect, Gpu, GpuMemory, Snapshot, State, Verdict};
 
-/// Returns what is wrong with a card or one of its slices and what to do next, or `None` if it is
-/// healthy.
-pub fn explain(snapshot: &Snapshot, gpu: &Gpu, verdict: &Verdict) -> Option<String> {
+/// What is wrong, and what to do about it.
+#[derive(PartialEq)]
+pub struct Explanation {
+    pub sentences: String,
+    /// This begins with "Next step".
+    pub next_step: String,
+}
+
+/// Returns `None` for a card or a slice that is healthy.
+pub fn explain(snapshot: &Snapshot, gpu: &Gpu, verdict: &Verdict) -> Option<Explanation> {
     let ailments = verdict.ailments();
     let first = ailments.first()?.row();
     let mut sentences = ailments.iter().map(|cause| sentence(snapshot, gpu, *cause));
-    Some(format!(
-        "{} Next step ({}): {}",
-        sentences.join(" "),
-        or_empty(first.remedy),
-        first.next_step
-    ))
+    let remedy = or_empty(first.remedy);
+    Some(Explanation {
+        sentences: sentences.join(" "),
+        next_step: format!("Next step ({remedy}): {}", first.next_step),
+    })
+}
+
+/// Says why a card or a slice cannot take a job, where neither a problem nor its holders show that.
+pub fn note(snapshot: &Snapshot, verdict: &Verdict, memory: Option<&GpuMemory>) -> Option<String> {
+    let busy = verdict.causes.iter();
+    let is_only_full = busy
+        .filter(|cause| cause.state() == Some(State::Busy))
+        .eq(&[Cause::MemoryInUse]);
+    let mut sentences = Vec::new();
+    if is_only_full {
+        sentences.extend(memory.map(|memory| free_share(snapshot, memory)));
+    }
+    for cause in &verdict.causes {
+        use Cause::{Allocated, AllocationsUnread, Claimed, MemoryInUse, Processes, Split};
+        let row = cause.row();
+        let is_shown = matches!(
+            cause,
+            MemoryInUse | Processes | Allocated | Claimed | Split | AllocationsUnread
+        );
+        if row.remedy.is_none() && !is_shown {
+            sentences.push(format!("{} {}", row.sentence, row.next_step));
+        }
+    }
+    (!sentences.is_empty()).then(|| sentences.join(" "))
+}
+
+/// Compares the free share of a card's or a slice's memory with the threshold.
+pub fn free_share(snapshot: &Snapshot, memory: &GpuMemory) -> String {
+    // Rounding up could show a share that is above the threshold.
+    let permille = memory.free_bytes * 1000 / memory.total_bytes;
+    format!(
+        "{}% of its memory is free, and --gpu.free-threshold asks for more than {}.",
+        permille as f64 / 10.0,
+        snapshot.policy.threshold
+    )
 }
 
 /// Returns the sentence of a cause, with this card's figures where it has any.

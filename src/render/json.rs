@@ -1,18 +1,23 @@
 //! The documents of `/api/v1`, which `docs/api.md` describes. They have types of their own, so that
 //! no inner change reaches a client.
 
-use std::{collections::BTreeSet, fmt::Display, time::UNIX_EPOCH};
+use std::{collections::BTreeSet, fmt::Display};
 
 use serde::Serialize;
+use serde_json::value::RawValue;
 
-use super::{check, text};
+use super::{findings::Finding, text};
 use crate::{
-    model::{self, GpuIndex, GpuMemory, Minor, ProblemKind, Ram, Snapshot, Workload},
+    model::{
+        self, GpuIndex, GpuMemory, HostReply, Minor, ProblemKind, Ram, Snapshot, UserProcess,
+        Workload,
+    },
     select::Selection,
 };
 
 #[derive(Serialize)]
 struct Machine<'a> {
+    host: &'a str,
     timestamp_seconds: f64,
     free_threshold_ratio: f64,
     nvml: Nvml<'a>,
@@ -90,7 +95,12 @@ struct Gpu<'a> {
     degraded: Vec<String>,
     remedy: Option<String>,
     cpulist: Option<String>,
+    utilization_ratio: Option<f64>,
+    temperature_celsius: Option<f64>,
+    power_watts: Option<f64>,
     processes: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    process_list: Option<Vec<Process<'a>>>,
     links: Vec<Link>,
     nics: Vec<Nic<'a>>,
     allocations: Vec<Allocation<'a>>,
@@ -134,6 +144,15 @@ struct User<'a> {
 }
 
 #[derive(Serialize)]
+struct Process<'a> {
+    pid: u32,
+    name: Option<&'a str>,
+    user: Option<&'a str>,
+    memory_bytes: Option<u64>,
+    start_timestamp_seconds: Option<u64>,
+}
+
+#[derive(Serialize)]
 struct Slice<'a> {
     uuid: &'a str,
     profile: Option<&'a str>,
@@ -159,6 +178,8 @@ struct Source {
 
 #[derive(Serialize)]
 struct Pick<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    host: Option<&'a str>,
     gpus: Vec<PickedGpu<'a>>,
     cuda_visible_devices: String,
     cpulist: String,
@@ -169,8 +190,22 @@ struct Pick<'a> {
 struct PickedGpu<'a> {
     #[serde(flatten)]
     id: GpuId<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mig_uuid: Option<&'a str>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     degraded: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Hosts<'a> {
+    hosts: Vec<Host<'a>>,
+}
+
+#[derive(Serialize)]
+struct Host<'a> {
+    host: &'a str,
+    snapshot: Option<&'a RawValue>,
+    error: Option<&'a str>,
 }
 
 #[derive(Serialize)]
@@ -261,6 +296,16 @@ fn degradations(gpu: &model::Gpu) -> Vec<String> {
     degradations.iter().map(ToString::to_string).collect()
 }
 
+fn process(process: &UserProcess) -> Process<'_> {
+    Process {
+        pid: process.pid,
+        name: process.name.as_deref(),
+        user: process.user.as_deref(),
+        memory_bytes: process.memory_bytes,
+        start_timestamp_seconds: process.start_timestamp_seconds,
+    }
+}
+
 fn summary(gpu: &model::Gpu) -> GpuSummary<'_> {
     GpuSummary {
         id: id(gpu),
@@ -279,9 +324,10 @@ fn gpu<'a>(snapshot: &Snapshot, gpu: &'a model::Gpu) -> Gpu<'a> {
         uuid: &slice.readings.uuid.0,
         profile: slice.readings.profile.as_deref(),
         verdict: verdict(&slice.verdict),
-        memory: slice.readings.usage.memory.as_ref().ok().map(memory),
-        allocations: allocations(&slice.workloads),
+        memory: slice.memory().map(memory),
+        allocations: allocations(&slice.holders.workloads),
     };
+    let has_users = snapshot.sample.user_names.is_some();
     Gpu {
         summary: summary(gpu),
         minor: gpu.identity.minor,
@@ -291,7 +337,11 @@ fn gpu<'a>(snapshot: &Snapshot, gpu: &'a model::Gpu) -> Gpu<'a> {
         degraded: degradations(gpu),
         remedy: as_text(gpu.verdict.remedy()),
         cpulist: as_text(gpu.locality.cpus.as_ref()),
+        utilization_ratio: gpu.utilization_ratio(),
+        temperature_celsius: gpu.temperature_celsius(),
+        power_watts: gpu.power_watts(),
         processes: gpu.compute_processes,
+        process_list: has_users.then(|| gpu.processes().map(process).collect()),
         links: snapshot
             .paths(gpu)
             .map(|(peer, link)| Link {
@@ -300,7 +350,7 @@ fn gpu<'a>(snapshot: &Snapshot, gpu: &'a model::Gpu) -> Gpu<'a> {
             })
             .collect(),
         nics: gpu.nics.iter().map(nic).collect(),
-        allocations: allocations(&gpu.workloads),
+        allocations: allocations(&gpu.holders.workloads),
         users: gpu
             .owners
             .iter()
@@ -313,7 +363,7 @@ fn gpu<'a>(snapshot: &Snapshot, gpu: &'a model::Gpu) -> Gpu<'a> {
     }
 }
 
-pub fn snapshot<'a>(snapshot: &'a Snapshot) -> String {
+pub fn snapshot<'a>(snapshot: &'a Snapshot, host: &str) -> String {
     let sample = &snapshot.sample;
     let (cpus, versions) = (sample.cpus.as_ref().ok(), sample.driver.versions.as_ref());
     let node = |node: &model::Node| Node {
@@ -329,11 +379,8 @@ pub fn snapshot<'a>(snapshot: &'a Snapshot) -> String {
         cpulist: as_text(card.locality.cpus.as_ref()),
     };
     line(&Machine {
-        timestamp_seconds: sample
-            .timestamp
-            .duration_since(UNIX_EPOCH)
-            .unwrap_or_default()
-            .as_secs_f64(),
+        host,
+        timestamp_seconds: snapshot.timestamp_seconds(),
         free_threshold_ratio: snapshot.policy.threshold.ratio(),
         nvml: Nvml {
             status: snapshot.nvml_status.to_string(),
@@ -368,12 +415,33 @@ pub fn snapshot<'a>(snapshot: &'a Snapshot) -> String {
     })
 }
 
-pub fn pick(selection: &Selection) -> String {
-    let gpus = selection.gpus.iter().map(|gpu| PickedGpu {
-        id: id(gpu),
-        degraded: degradations(gpu),
+pub fn hosts(replies: &[HostReply]) -> String {
+    let mut hosts = Vec::new();
+    for HostReply { host, machine } in replies {
+        let document = machine.as_ref().ok().map(|machine| &machine.document);
+        hosts.push(Host {
+            host,
+            snapshot: document.map(Box::as_ref),
+            error: machine.as_ref().err().map(String::as_str),
+        });
+    }
+    line(&Hosts { hosts })
+}
+
+/// `host` is given for a choice among several hosts.
+pub fn pick(selection: &Selection, host: Option<&str>) -> String {
+    let gpus = selection.devices.iter().map(|device| PickedGpu {
+        id: GpuId {
+            index: device.index,
+            uuid: device.card_uuid.as_ref().map(|uuid| uuid.0.as_str()),
+            pci_bus_id: as_text(device.address),
+            numa_node: device.locality.node.map(|node| node.0),
+        },
+        mig_uuid: device.slice_uuid().map(|uuid| uuid.0.as_str()),
+        degraded: device.degradations.clone(),
     });
     line(&Pick {
+        host,
         gpus: gpus.collect(),
         cuda_visible_devices: text::uuids(selection),
         cpulist: selection.cpus.to_string(),
@@ -391,7 +459,7 @@ pub fn health<'a>(snapshot: &Snapshot, problems: &[model::Problem<'a>]) -> Strin
         };
         Problem {
             class: problem.class.to_string(),
-            message: check::message(snapshot, problem),
+            message: Finding::new(snapshot, problem).message(),
             gpu: gpu.map(id),
             remedy: as_text(remedy),
         }

@@ -1,36 +1,37 @@
-//! A selection in the forms that shells and schedulers take, and why there is none.
+//! A selection in the forms that shells and schedulers take.
 
 use itertools::Itertools;
 use serde::Serialize;
 
 use super::{
     causes, json,
-    text::{count, gibibytes, or_empty, plain, uuids},
+    text::{or_empty, plain, uuids, without_vendor},
 };
 use crate::{
-    model::{Gpu, Snapshot},
-    select::{Selection, Wanted},
+    model::{Device, Snapshot},
+    select::Selection,
 };
 
 /// Returns the numbers that name the GPUs in `CUDA_VISIBLE_DEVICES`.
-pub fn cuda_indices(selection: &Selection) -> String {
-    selection
-        .gpus
-        .iter()
-        .map(|gpu| or_empty(gpu.cuda_index))
-        .join(",")
+pub fn cuda_indices(snapshot: &Snapshot, selection: &Selection) -> String {
+    let cards = selection.devices.iter().map(|it| &snapshot.gpus[it.card]);
+    cards.map(|gpu| or_empty(gpu.cuda_index)).join(",")
 }
 
 /// The value is quoted only where a shell could take it for more than one word.
-fn export(name: &str, value: &str) -> String {
+pub(super) fn shell_word(value: &str) -> String {
     let is_word = value
         .bytes()
-        .all(|byte| byte.is_ascii_alphanumeric() || b",-".contains(&byte));
+        .all(|byte| byte.is_ascii_alphanumeric() || b",-.+".contains(&byte));
     if is_word {
-        format!("export {name}={value}")
+        value.into()
     } else {
-        format!("export {name}='{}'", value.replace('\'', r"'\''"))
+        format!("'{}'", value.replace('\'', r"'\''"))
     }
+}
+
+fn export(name: &str, value: &str) -> String {
+    format!("export {name}={}", shell_word(value))
 }
 
 pub(super) fn export_devices(selection: &Selection) -> String {
@@ -45,70 +46,61 @@ pub fn env(selection: &Selection) -> String {
 }
 
 /// Spark's tasks give an address to CUDA as a device number, in the environment that they inherit.
-pub fn spark(selection: &Selection) -> String {
+pub fn spark(snapshot: &Snapshot, selection: &Selection) -> String {
     #[derive(Serialize)]
     struct ResourceInformation {
         name: &'static str,
         addresses: Vec<String>,
     }
-    let addresses = selection.gpus.iter().map(|gpu| or_empty(gpu.runtime_index));
+    let cards = selection.devices.iter().map(|it| &snapshot.gpus[it.card]);
+    let addresses = cards.map(|gpu| or_empty(gpu.runtime_index));
     json::line(&ResourceInformation {
         name: "gpu",
         addresses: addresses.collect(),
     })
 }
 
-/// Returns a line for each chosen GPU that is not healthy.
-pub fn degraded_picks(snapshot: &Snapshot, selection: &Selection) -> String {
-    let mut lines = String::new();
-    for gpu in &selection.gpus {
-        let ailments = gpu.verdict.ailments();
-        if !ailments.is_empty() {
-            let mut sentences = ailments
-                .iter()
-                .map(|cause| causes::sentence(snapshot, gpu, *cause));
-            let line = format!(
-                "topo-exporter: for lack of a healthy GPU, took {}, which is {}. {}",
-                gpu.label(),
-                gpu.verdict,
-                sentences.join(" ")
-            );
-            lines += &(plain(&line) + "\n");
-        }
+/// Returns a text such as `GPU 2 (0000:23:00.0), GPU 3 (0000:24:00.0)`.
+pub fn labels(snapshot: &Snapshot, selection: &Selection) -> String {
+    let mut labels = selection.devices.iter().map(|it| label(snapshot, it));
+    plain(&labels.join(", "))
+}
+
+pub(super) fn label(snapshot: &Snapshot, device: &Device) -> String {
+    let card = snapshot.gpus[device.card].label();
+    match device.slice_uuid() {
+        Some(uuid) => format!("{uuid} of {card}"),
+        None => card,
     }
-    lines
 }
 
-pub fn shortage(snapshot: &Snapshot, wanted: Wanted) -> String {
-    let acceptable = snapshot
-        .gpus
-        .iter()
-        .filter(|gpu| wanted.accepts(gpu))
-        .count();
-    format!(
-        "{} wanted, but {acceptable} of {} can be had",
-        count(wanted.gpus, "GPU"),
-        snapshot.gpus.len()
-    )
-}
-
-/// Returns a line for each card.
-pub fn reasons(snapshot: &Snapshot, wanted: Wanted) -> String {
-    snapshot
-        .gpus
-        .iter()
-        .map(|gpu| reason_line(gpu, wanted))
-        .collect()
-}
-
-fn reason_line(gpu: &Gpu, wanted: Wanted) -> String {
-    let mut line = format!("  {}: {}", plain(&gpu.label()), gpu.verdict);
-    if let Some(memory) = gpu.memory()
-        && gpu.verdict.is_available()
-        && !wanted.accepts(gpu)
-    {
-        let free = gibibytes(memory.free_bytes);
-        line += &format!(", but its {free} GiB free is below --min-free");
+/// Returns a line for each way in which a choice is not what the user would hope for. `snapshot` is
+/// `None` for a choice on another host.
+pub fn caveats(snapshot: Option<&Snapshot>, selection: &Selection) -> String {
+    let mut caveats = Vec::new();
+    let models = selection.devices.iter().flat_map(|device| &device.model);
+    let models: Vec<&str> = models.map(|it| without_vendor(it)).unique().collect();
+    if models.len() > 1 {
+        caveats.push(format!(
+            "for lack of enough GPUs of one model, took {}. With --model it takes only one.",
+            models.join(" and ")
+        ));
     }
-    line + "\n"
+    let cards = selection.devices.iter().unique_by(|device| device.card);
+    for device in cards.filter(|device| !device.is_healthy) {
+        let taken = match snapshot {
+            Some(snapshot) => {
+                let gpu = &snapshot.gpus[device.card];
+                let explanation = causes::explain(snapshot, gpu, &gpu.verdict);
+                let sentences = or_empty(explanation.map(|it| it.sentences));
+                format!("{}, which is {}. {sentences}", gpu.label(), gpu.verdict)
+            }
+            None => format!("{}, which is not healthy.", or_empty(device.uuid())),
+        };
+        caveats.push(format!("for lack of a healthy GPU, took {taken}"));
+    }
+    let lines = caveats
+        .iter()
+        .map(|it| format!("topo-exporter: {}\n", plain(it)));
+    lines.collect()
 }

@@ -1,54 +1,185 @@
 //! The machine on one terminal screen.
 
 use super::{
-    causes,
-    text::{self, gibibytes, or_empty, plain},
+    causes, findings,
+    holders::{self, ProcessRow},
+    summary,
+    terminal::{Colour, INDENT, Screen, Style, cell, width_of},
+    text::{self, gibibytes, or_empty},
 };
-use crate::model::{Gpu, GpuMemory, Node, Slice, Snapshot, State, Verdict};
+use crate::model::{Gpu, GpuMemory, Holders, Node, Problem, Snapshot, Verdict};
 
 const BAR_CELLS: usize = 10;
-/// The width of a bar with its figures.
-const MEMORY_WIDTH: usize = 28;
-/// A slice's name starts this many columns to the left of its GPU's model.
-const SLICE_NAME_OVERHANG: usize = 11;
-/// Any further holders are only counted.
-const MAX_HOLDERS: usize = 4;
+const ADDRESS_WIDTH: usize = 12;
+/// On a narrow terminal, this leaves room for a short verdict within 80 columns.
+const NARROW_MODEL_WIDTH: usize = 24;
+const WIDE_MODEL_WIDTH: usize = 60;
+/// The width of a card's line with its address, its bar and a usual verdict, but without its model.
+const WIDE_LINE_WIDTH: usize = 91;
 
-// These are the codes of ANSI foreground colours.
-const RED: u8 = 31;
-const GREEN: u8 = 32;
-const YELLOW: u8 = 33;
-const MAGENTA: u8 = 35;
-const CYAN: u8 = 36;
+/// What `status` shows besides the cards.
+#[derive(Clone, Copy)]
+pub struct Extras {
+    pub links: bool,
+    pub processes: bool,
+}
 
-/// Returns the output of `status`. With `links`, it ends with the table of links.
-pub fn render(snapshot: &Snapshot, links: bool, colour: bool) -> String {
-    let models = snapshot.gpus.iter().map(text::model);
-    let model_width = models.map(|model| model.chars().count()).max().unwrap_or(0);
-    let mut lines = vec![
-        text::machine(snapshot),
-        plain(&text::availability(snapshot)),
-    ];
+struct Table<'a> {
+    snapshot: &'a Snapshot,
+    screen: Screen,
+    has_processes: bool,
+    /// There is room for each card's address and for a bar of its memory.
+    is_wide: bool,
+    model_width: usize,
+}
+
+/// The cells of the line of a card or a slice, without its verdict.
+#[derive(Default)]
+struct Row {
+    index: String,
+    address: String,
+    model: String,
+    bar: String,
+    memory: String,
+    load: [String; 3],
+}
+
+pub fn render(snapshot: &Snapshot, problems: &[Problem], extras: Extras, style: Style) -> String {
+    let mut screen = Screen::new(style);
+    screen.add(&text::machine(snapshot));
+    let driver = summary::driver(snapshot).map(|driver| format!(" ({driver})"));
+    screen.add(&(summary::headline(snapshot) + &or_empty(driver)));
+    for finding in findings::grouped(snapshot, problems) {
+        let message = finding.message();
+        let (headline, rest) = message.split_at(finding.headline.len());
+        screen.add_coloured(["", headline, rest], Colour::of_class(finding.class));
+    }
+
+    let mut table = Table::new(snapshot, screen, extras.processes);
+    if !snapshot.gpus.is_empty() {
+        table.add_header();
+    }
     for group in text::by_node(snapshot) {
-        lines.push(match group.node {
+        table.screen.add(&match group.node {
             Some(node) => node_line(snapshot, node),
             None => "Node unknown".into(),
         });
         for gpu in group.gpus {
-            lines.extend(gpu_lines(snapshot, gpu, model_width, colour));
+            table.add_gpu(gpu);
         }
         for accelerator in group.accelerators {
-            lines.push(format!("    {accelerator}"));
+            table.screen.add(&format!("{INDENT}{accelerator}"));
         }
     }
-    if links && !snapshot.gpus.is_empty() {
-        lines.push(String::new());
-        lines.extend(link_lines(snapshot));
+    if extras.links && !snapshot.gpus.is_empty() {
+        table.screen.add("");
+        for line in link_lines(snapshot) {
+            table.screen.add(&line);
+        }
     }
-    lines
-        .iter()
-        .map(|line| format!("{}\n", line.trim_end()))
-        .collect()
+    table.screen.finish()
+}
+
+impl<'a> Table<'a> {
+    fn new(snapshot: &'a Snapshot, screen: Screen, has_processes: bool) -> Self {
+        let models = snapshot.gpus.iter().map(text::model);
+        // This also leaves room for a slice's name, and for an address in the place of a model.
+        let model_width = width_of(models, WIDE_MODEL_WIDTH).max(ADDRESS_WIDTH + 2);
+        let is_wide = screen.fits(WIDE_LINE_WIDTH + model_width);
+        Self {
+            snapshot,
+            screen,
+            has_processes,
+            is_wide,
+            model_width: if is_wide {
+                model_width
+            } else {
+                model_width.min(NARROW_MODEL_WIDTH)
+            },
+        }
+    }
+
+    fn add_header(&mut self) {
+        let header = Row {
+            index: "GPU".into(),
+            address: "Address".into(),
+            model: "Model".into(),
+            bar: String::new(),
+            memory: "Memory".into(),
+            load: ["Util", "Temp", "Power"].map(String::from),
+        };
+        self.screen.add("");
+        self.screen.add_row(&(self.cells(&header) + "State"));
+    }
+
+    fn add_gpu(&mut self, gpu: &Gpu) {
+        let mut row = Row {
+            index: or_empty(gpu.index),
+            address: or_empty(gpu.identity.address),
+            model: text::model(gpu).into(),
+            load: text::load(gpu),
+            ..Row::default()
+        };
+        if row.model.is_empty() && !self.is_wide {
+            row.model = row.address.clone();
+        }
+        self.add_device(row, gpu.memory(), &gpu.verdict, &gpu.holders);
+        for slice in &gpu.slices {
+            let row = Row {
+                model: format!("MIG {}", or_empty(slice.readings.profile.as_ref())),
+                ..Row::default()
+            };
+            self.add_device(row, slice.memory(), &slice.verdict, &slice.holders);
+        }
+    }
+
+    fn add_device(
+        &mut self,
+        mut row: Row,
+        memory: Option<&GpuMemory>,
+        verdict: &Verdict,
+        holders: &Holders,
+    ) {
+        if let Some(memory) = memory {
+            let (used, total) = (gibibytes(memory.used_bytes), gibibytes(memory.total_bytes));
+            row.memory = format!("{used}/{total} GiB");
+            row.bar = bar(memory);
+        }
+        let parts = [&self.cells(&row), &verdict.to_string(), ""];
+        self.screen.add_coloured(parts, Colour::of_verdict(verdict));
+
+        let remarks = [
+            causes::note(self.snapshot, verdict, memory),
+            holders::claimed_by(holders).map(|claimers| format!("claimed by {claimers}")),
+            holders::held_by(holders).map(|holders| format!("held by {holders}")),
+        ];
+        for remark in remarks.into_iter().flatten() {
+            self.screen.add(&format!("{INDENT}{remark}"));
+        }
+        if self.has_processes {
+            let now = self.snapshot.timestamp_seconds();
+            let processes = holders.processes.iter();
+            let rows = processes.map(|process| (String::new(), ProcessRow::new(process, now)));
+            self.screen.add_processes(&rows.collect::<Vec<_>>());
+        }
+    }
+
+    fn cells(&self, row: &Row) -> String {
+        let Row {
+            index,
+            address,
+            bar,
+            memory,
+            load: [utilization, temperature, power],
+            ..
+        } = row;
+        let mut middle = cell(&row.model, self.model_width);
+        if self.is_wide {
+            let bar_width = BAR_CELLS + 2;
+            middle = format!("{address:ADDRESS_WIDTH$} {middle} {bar:bar_width$}");
+        }
+        format!("{index:>3} {middle} {memory:>15} {utilization:>4} {temperature:>5} {power:>6}  ")
+    }
 }
 
 fn node_line(snapshot: &Snapshot, node: &Node) -> String {
@@ -59,74 +190,11 @@ fn node_line(snapshot: &Snapshot, node: &Node) -> String {
     }
 }
 
-/// Returns a GPU's own line, followed by what is wrong with it, its holders and its slices.
-fn gpu_lines(snapshot: &Snapshot, gpu: &Gpu, model_width: usize, colour: bool) -> Vec<String> {
-    let index = or_empty(gpu.index);
-    let address = or_empty(gpu.identity.address);
-    let model = plain(text::model(gpu));
-    let memory = or_empty(gpu.memory().map(memory_bar));
-    let verdict = verdict(&gpu.verdict, colour);
-    let mut lines = vec![format!(
-        "{index:>3} {address:12} {model:model_width$} {memory:MEMORY_WIDTH$} {verdict}"
-    )];
-    if let Some(explanation) = causes::explain(snapshot, gpu, &gpu.verdict) {
-        lines.push(format!("      {}", plain(&explanation)));
-    }
-    lines.extend(holders_line(text::holders(&gpu.workloads, &gpu.owners)));
-    for slice in &gpu.slices {
-        lines.push(slice_line(slice, model_width, colour));
-        lines.extend(holders_line(text::holders(&slice.workloads, &[])));
-    }
-    lines
-}
-
-/// Returns a slice's line, whose memory and verdict line up with those of its GPU.
-fn slice_line(slice: &Slice, model_width: usize, colour: bool) -> String {
-    let profile = plain(&or_empty(slice.readings.profile.as_ref()));
-    let name = format!("MIG {profile}");
-    let name_width = model_width + SLICE_NAME_OVERHANG;
-    let memory = or_empty(slice.readings.usage.memory.as_ref().ok().map(memory_bar));
-    let verdict = verdict(&slice.verdict, colour);
-    format!("      {name:name_width$} {memory:MEMORY_WIDTH$} {verdict}")
-}
-
-/// Returns the line that says who holds a GPU or a slice, or `None` if nobody does.
-fn holders_line(mut holders: Vec<String>) -> Option<String> {
-    if holders.is_empty() {
-        return None;
-    }
-    if holders.len() > MAX_HOLDERS {
-        let more = holders.len() - MAX_HOLDERS;
-        holders.truncate(MAX_HOLDERS);
-        holders.push(format!("{more} more"));
-    }
-    Some(format!("      held by {}", plain(&holders.join(", "))))
-}
-
-/// Returns a text such as `[###.......]   20.0/79.6 GiB`. Any use at all fills one cell.
-fn memory_bar(memory: &GpuMemory) -> String {
+/// Returns a text such as `[###.......]`. Any use at all fills one cell.
+fn bar(memory: &GpuMemory) -> String {
     let filled_cells = (memory.used_bytes * BAR_CELLS as u64).div_ceil(memory.total_bytes);
     let filled = "#".repeat(filled_cells as usize);
-    let used = gibibytes(memory.used_bytes);
-    let total = gibibytes(memory.total_bytes);
-    let figures = format!("{used}/{total}");
-    format!("[{filled:.<BAR_CELLS$}] {figures:>11} GiB")
-}
-
-/// Returns a verdict as text, in the colour of its state if `colour` is set.
-fn verdict(verdict: &Verdict, colour: bool) -> String {
-    if !colour {
-        return verdict.to_string();
-    }
-    let code = match verdict.state() {
-        State::Available if verdict.degradations().is_empty() => GREEN,
-        State::Available => YELLOW,
-        State::Busy => YELLOW,
-        State::Faulty => RED,
-        State::Disabled => CYAN,
-        State::Unknown => MAGENTA,
-    };
-    format!("\x1b[{code}m{verdict}\x1b[0m")
+    format!("[{filled:.<BAR_CELLS$}]")
 }
 
 /// Returns the table of links, with each GPU's nearest NICs as its last column.
@@ -135,7 +203,7 @@ fn link_lines(snapshot: &Snapshot) -> Vec<String> {
     let cell_width = matrix.iter().flatten().map(String::len).max().unwrap_or(0);
     let mut nic_column = vec!["Nearest NICs".to_owned()];
     for gpu in &snapshot.gpus {
-        nic_column.push(plain(&text::nics(gpu).join(", ")));
+        nic_column.push(text::nics(gpu).join(", "));
     }
     let mut lines = Vec::new();
     for (row, nics) in matrix.iter().zip(nic_column) {

@@ -1,13 +1,14 @@
 //! Wording that several surfaces share.
 
-use std::{collections::BTreeSet, fmt::Display};
+use std::fmt::Display;
 
 use itertools::Itertools;
 
-use crate::model::{Gpu, Node, NodeId, NodeKind, Ram, Snapshot, Workload};
+use crate::model::{Gpu, Node, NodeId, NodeKind, Ram, Snapshot};
 use crate::select::Selection;
 
-const GIBIBYTE: f64 = (1u64 << 30) as f64;
+const MEBIBYTE: u64 = 1 << 20;
+const GIBIBYTE: u64 = 1 << 30;
 
 /// Makes text from outside safe for a terminal, by replacing the characters that could move its
 /// cursor or reorder its line.
@@ -23,7 +24,44 @@ pub fn or_empty(value: Option<impl Display>) -> String {
 
 /// Returns a size in GiB with one decimal, without the unit.
 pub fn gibibytes(bytes: u64) -> String {
-    format!("{:.1}", bytes as f64 / GIBIBYTE)
+    format!("{:.1}", bytes as f64 / GIBIBYTE as f64)
+}
+
+/// Returns a text such as `4 MiB` or `20.0 GiB`.
+pub fn size(bytes: u64) -> String {
+    if bytes < GIBIBYTE {
+        format!("{} MiB", bytes.div_ceil(MEBIBYTE))
+    } else {
+        format!("{} GiB", gibibytes(bytes))
+    }
+}
+
+/// Returns a text such as `45s`, `12m`, `3h 5m` or `2d 4h`.
+pub fn age(seconds: u64) -> String {
+    let (minutes, hours, days) = (seconds / 60, seconds / 3600, seconds / 86_400);
+    if days > 0 {
+        format!("{days}d {}h", hours % 24)
+    } else if hours > 0 {
+        format!("{hours}h {}m", minutes % 60)
+    } else if minutes > 0 {
+        format!("{minutes}m")
+    } else {
+        format!("{seconds}s")
+    }
+}
+
+pub fn percent(ratio: f64) -> String {
+    format!("{:.0}%", ratio * 100.0)
+}
+
+/// Returns a card's utilization, temperature and power. One that was not read is empty.
+pub fn load(gpu: &Gpu) -> [String; 3] {
+    let temperature = gpu.temperature_celsius();
+    [
+        or_empty(gpu.utilization_ratio().map(percent)),
+        or_empty(temperature.map(|degrees| format!("{degrees:.0}°C"))),
+        or_empty(gpu.power_watts().map(|watts| format!("{watts:.0} W"))),
+    ]
 }
 
 /// Returns a text such as `1 core` or `2 cores`.
@@ -62,28 +100,6 @@ pub fn machine(snapshot: &Snapshot) -> String {
         parts.push(format!("RAM {ram}"));
     }
     parts.join(", ")
-}
-
-/// Returns a line such as `3 of 4 GPUs available (driver 580.178.04)`.
-pub fn availability(snapshot: &Snapshot) -> String {
-    let driver = driver(snapshot);
-    let gpus = &snapshot.gpus;
-    if gpus.is_empty() {
-        return format!("No GPUs ({driver})");
-    }
-    let available = gpus.iter().filter(|gpu| gpu.verdict.is_available()).count();
-    let total = count(gpus.len(), "GPU");
-    format!("{available} of {total} available ({driver})")
-}
-
-/// Returns the driver's version, or NVML's status if the version is unknown.
-fn driver(snapshot: &Snapshot) -> String {
-    if let Some(versions) = &snapshot.sample.driver.versions
-        && let Some(version) = &versions.driver
-    {
-        return format!("driver {version}");
-    }
-    format!("NVML: {}", snapshot.nvml_status)
 }
 
 /// Returns a node's CPUs, or what it is if it has none.
@@ -144,7 +160,10 @@ fn accelerators_on(snapshot: &Snapshot, node: Option<NodeId>) -> Vec<String> {
 
 /// Returns a GPU's model without the vendor's name, or an empty text if it is unknown.
 pub fn model(gpu: &Gpu) -> &str {
-    let model = gpu.identity.model.as_deref().unwrap_or_default();
+    without_vendor(gpu.identity.model.as_deref().unwrap_or_default())
+}
+
+pub fn without_vendor(model: &str) -> &str {
     model.strip_prefix("NVIDIA ").unwrap_or(model)
 }
 
@@ -154,23 +173,6 @@ pub fn short_name(gpu: &Gpu) -> String {
         Some(index) => format!("GPU{index}"),
         None => or_empty(gpu.identity.address),
     }
-}
-
-/// Returns a text for each workload that holds a GPU, and then for each user with their memory.
-pub fn holders(workloads: &BTreeSet<Workload>, users: &[(String, u64)]) -> Vec<String> {
-    let mut holders = Vec::new();
-    for workload in workloads {
-        let parts = [&workload.namespace, &workload.name];
-        let name = parts.iter().filter(|part| !part.is_empty()).join("/");
-        holders.push(format!("{} {name}", workload.scheduler));
-    }
-    for (user, bytes) in users {
-        let user = if user.is_empty() { "(unseen)" } else { user };
-        holders.push(format!("{user} {} GiB", gibibytes(*bytes)));
-    }
-    // The containers of one pod are separate workloads, but give the same text.
-    holders.dedup();
-    holders
 }
 
 /// Returns the table of links: a header row, and a row for each GPU that starts with its name.
@@ -205,8 +207,8 @@ pub fn nics(gpu: &Gpu) -> Vec<String> {
 /// Returns the value of `CUDA_VISIBLE_DEVICES` that names the chosen GPUs.
 pub fn uuids(selection: &Selection) -> String {
     let mut uuids = selection
-        .gpus
+        .devices
         .iter()
-        .map(|gpu| or_empty(gpu.identity.uuid.as_ref()));
+        .map(|device| or_empty(device.uuid()));
     plain(&uuids.join(","))
 }

@@ -26,12 +26,14 @@ struct Place<'a> {
     gpus: Vec<SeenGpu>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 struct SeenGpu {
     runtime_index: RuntimeIndex,
     machine_index: Option<MachineIndex>,
     pci_bus_id: Option<String>,
     uuid: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mig_uuid: Option<String>,
     numa_node: Option<NodeId>,
     local: Option<bool>,
 }
@@ -40,7 +42,7 @@ fn place<'a>(snapshot: &Snapshot, process: &'a Process) -> Place<'a> {
     let mut gpus: Vec<SeenGpu> = snapshot
         .gpus
         .iter()
-        .filter_map(|gpu| seen_gpu(snapshot, process, gpu))
+        .flat_map(|gpu| seen_devices(snapshot, process, gpu))
         .collect();
     gpus.sort_by_key(|gpu| gpu.runtime_index);
     let mut nodes = snapshot.sample.nodes().iter();
@@ -59,6 +61,27 @@ fn place<'a>(snapshot: &Snapshot, process: &'a Process) -> Place<'a> {
     }
 }
 
+/// Returns the slices of a card that the mask names, or else the card if CUDA shows it.
+fn seen_devices(snapshot: &Snapshot, process: &Process, gpu: &Gpu) -> Vec<SeenGpu> {
+    let Some(card) = seen_gpu(snapshot, process, gpu) else {
+        return Vec::new();
+    };
+    let mut devices = Vec::new();
+    for slice in &gpu.slices {
+        if let Some(runtime_index) = slice.runtime_index {
+            devices.push(SeenGpu {
+                runtime_index,
+                mig_uuid: Some(slice.readings.uuid.to_string()),
+                ..card.clone()
+            });
+        }
+    }
+    if devices.is_empty() {
+        devices.push(card);
+    }
+    devices
+}
+
 /// Returns `None` for a GPU that CUDA does not show to this process.
 fn seen_gpu(snapshot: &Snapshot, process: &Process, gpu: &Gpu) -> Option<SeenGpu> {
     let local_cpus = gpu.locality.cpus.as_ref();
@@ -67,6 +90,7 @@ fn seen_gpu(snapshot: &Snapshot, process: &Process, gpu: &Gpu) -> Option<SeenGpu
         machine_index: machine_index(snapshot, gpu),
         pci_bus_id: gpu.identity.address.map(|address| address.to_string()),
         uuid: gpu.identity.uuid.as_ref().map(|uuid| uuid.to_string()),
+        mig_uuid: None,
         numa_node: gpu.locality.node,
         local: local_cpus.map(|cpus| cpus.intersects(&process.allowed)),
     })
@@ -116,8 +140,9 @@ fn gpu_text(gpu: SeenGpu) -> String {
     } else {
         ""
     };
+    let slice = or_empty(gpu.mig_uuid.map(|uuid| format!(" mig={uuid}")));
     format!(
-        "gpu={} index={} bus={} uuid={}{warning}",
+        "gpu={} index={} bus={} uuid={}{slice}{warning}",
         gpu.runtime_index,
         or_empty(gpu.machine_index),
         or_empty(gpu.pci_bus_id),

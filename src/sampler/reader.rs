@@ -194,7 +194,7 @@ impl Shared {
         if let Some(nvml) = &self.nvml {
             let limit = match self.settings.purpose {
                 Purpose::Service => self.settings.time_for_readers(draft.limit()),
-                Purpose::FullReport | Purpose::Verdicts | Purpose::Choice => NO_LIMIT,
+                _ => NO_LIMIT,
             };
             draft.begin_driver();
             nvml.read_cards(limit.saturating_sub(draft.started().elapsed()))
@@ -239,7 +239,7 @@ fn supervisor(
         root: settings.root.clone().into(),
         // They matter only to whose memory it is.
         read_graphics_processes: settings.users || !in_host_pid_namespace,
-        read_uids: settings.users,
+        read_users: settings.users,
         watch_xids: will_be_held,
     };
     let mut further_steps = Vec::new();
@@ -247,16 +247,18 @@ fn supervisor(
         further_steps.push(Step::WatchXids);
     }
     let details = match settings.purpose {
-        Purpose::Service | Purpose::FullReport => Detail::VARIANTS,
-        Purpose::Verdicts | Purpose::Choice => &Detail::OF_HEALTH,
+        Purpose::Service | Purpose::FullReport => Detail::VARIANTS.to_vec(),
+        Purpose::Status => [&Detail::OF_HEALTH[..], &Detail::OF_LOAD].concat(),
+        Purpose::Choice => Detail::OF_HEALTH.to_vec(),
+        Purpose::Placement => Vec::new(),
     };
     for detail in details {
-        if settings.collectors.allow(*detail) {
-            further_steps.push(Step::Detail(*detail));
+        if settings.collectors.allow(detail) {
+            further_steps.push(Step::Detail(detail));
         }
     }
     let call_patience = match settings.purpose {
-        Purpose::Service | Purpose::Verdicts => settings.timeout,
+        Purpose::Service | Purpose::Status | Purpose::Placement => settings.timeout,
         // It gets this far only if the silent card is needed, which is worth a longer wait.
         Purpose::Choice => settings.timeout * 2,
         Purpose::FullReport => settings.hang_after,

@@ -29,9 +29,12 @@ pub enum Purpose {
     Service,
     /// A subcommand reads everything, and waits until each call has returned or is hung.
     FullReport,
-    /// A subcommand needs only verdicts, and passes over a card that is silent for the timeout.
-    Verdicts,
-    /// The same, but the subcommand acts on the verdicts, and ends the wait when it has enough.
+    /// `status` needs the verdicts and the load, and passes over a card that is silent for the
+    /// timeout.
+    Status,
+    /// A subcommand needs only to know the cards and where they are. It is as patient as `status`.
+    Placement,
+    /// A subcommand acts on the verdicts, and ends the wait when it has enough.
     Choice,
 }
 

@@ -330,7 +330,9 @@ fn kubernetes(socket: &Path) -> Entry {
 fn users(queue: &Queue, root: &Path) -> Entry {
     let reader = Blocking::new(queue, UserReader::new(root));
     let begin = move |sample: &Sample| {
-        let uids = uids_on_gpus(&sample.driver);
+        let mut uids = uids_on_gpus(&sample.driver);
+        let records = sample.claims.iter().flat_map(|claims| &claims.records);
+        uids.extend(records.filter_map(|record| record.uid));
         Some(reader.read(move |reader| reader.read(&uids)))
     };
     Entry::new(Source::Users, begin, |sample, names| match names {

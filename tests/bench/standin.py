@@ -9,12 +9,14 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from usage import family, memory_mib
 
-from harness import Server, build_standin
-from machine import GIB, Machine
+from harness import BINARY, Server, build_standin, run
+from machine import GIB, Machine, write
+from scenes import IDLE
 
 FRESH = "--sample.min-interval=0s"
 
@@ -123,13 +125,28 @@ def picking(machine: Machine) -> None:
         print(f"pick 8 of 16: {median_ms(lambda: server.get('/api/v1/pick?gpus=8')):.1f} ms")
 
 
+def many_hosts(machine: Machine) -> None:
+    with ExitStack() as servers:
+        hosts = ",".join(servers.enter_context(machine.serve()).address for _ in range(200))
+        for subcommand in ("status", "pick"):
+            times = []
+            for _ in range(5):
+                # Every host is to take a new sample.
+                time.sleep(1)
+                times.append(median_ms(partial(run, BINARY, subcommand, f"--hosts={hosts}"), times=1))
+            print(f"{subcommand} of 200 hosts: {statistics.median(times):.0f} ms, at most {max(times):.0f}")
+
+
 def at_scale(machine: Machine, processes: int) -> None:
     for number, gpu in enumerate(machine.gpus):
         pids = range(1000 + number, 1000 + processes, len(machine.gpus))
         for pid in pids:
             machine.add_process(pid, f"user{pid % 7}", 2000 + pid % 7)
         gpu.set(compute=",".join(f"{pid},{GIB // 16}" for pid in pids))
-    with machine.serve(FRESH, "--owners=users") as server:
+        gpu.set(activity=IDLE)
+    write(machine.root, {"dev/kmsg": "6,1,1,-;Linux version 6"})
+    (machine.folder / "state").mkdir()
+    with machine.serve(FRESH, "--owners=users", f"--state.dir={machine.folder}/state") as server:
         time.sleep(3)
         took, scrape = median_ms(lambda: server.get("/metrics")), server.scrape()
         read = sum(series.value for series in scrape.select("topo_gpu_processes"))
@@ -147,6 +164,7 @@ def main() -> None:
         at_rest(usual)
         flood(Machine(folder / "flooded", standin, nics=True))
         stalled_clients(usual)
+        many_hosts(usual)
         slow_cards(usual)
         picking(Machine(folder / "sixteen", standin, gpus=16, nodes=1))
         at_scale(Machine(folder / "one", standin, gpus=8, nodes=6, cores_per_node=17, nics=True), 1000)

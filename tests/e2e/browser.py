@@ -63,11 +63,15 @@ class Tab:
         while not self.seen("Page.loadEventFired"):
             self.events.append(self._receive())
 
+    def press(self, key: str, code: int, text: str = "") -> None:
+        for kind in ("keyDown", "keyUp"):
+            self.call("Input.dispatchKeyEvent", type=kind, key=key, windowsVirtualKeyCode=code, text=text)
+
     def evaluate(self, expression: str) -> Any:
-        reply = self.call("Runtime.evaluate", expression=expression, returnByValue=True)
+        reply = self.call("Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True)
         if "exceptionDetails" in reply:
             raise RuntimeError(reply["result"]["description"])
-        return reply["result"]["value"]
+        return reply["result"].get("value")
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import struct
+import time
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -126,11 +127,17 @@ class Machine:
         lines = (f"Node {node} {name}: {size // 1024} kB" for name, size in fields.items())
         write(self.root, {f"sys/devices/system/node/node{node}/meminfo": "\n".join(lines)})
 
-    def add_process(self, pid: int, user: str, uid: int, name: str = "python") -> None:
+    def add_process(self, pid: int, user: str, uid: int, name: str = "python", age_seconds: float = 0) -> None:
+        """A process cannot be older than the boot of the real machine."""
+        started = max(0, time.clock_gettime(time.CLOCK_BOOTTIME) - age_seconds)
+        ticks = int(started * os.sysconf("SC_CLK_TCK"))
+        write(self.root, {f"proc/{pid}/stat": f"{pid} ({name}) S{' 1' * 18} {ticks}"})
         status = f"Name:\t{name}\nPid:\t{pid}\nUid:\t{uid}\t{uid}\t{uid}\t{uid}"
         write(self.root, {f"proc/{pid}/comm": name, f"proc/{pid}/status": status})
-        with (self.root / "etc/passwd").open("a") as passwd:
-            passwd.write(f"{user}:x:{uid}:{uid}::/home/{user}:/bin/sh\n")
+        entry = f"{user}:x:{uid}:{uid}::/home/{user}:/bin/sh\n"
+        with (self.root / "etc/passwd").open("r+") as passwd:
+            if entry not in passwd.readlines():
+                passwd.write(entry)
 
     @property
     def slurm_flags(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""The exporter and `run` on a real multi-node kernel. Only the GPUs are stand-ins."""
+"""The exporter, `run` and `bind` on a real multi-node kernel. Only the GPUs are stand-ins."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -154,10 +154,10 @@ def test_follows_the_smallest_quota(guest, change):
     assert metrics.value("topo_cpu_accessible_pus") == 4
 
 
-def placement(guest: Guest, flags: str, launcher: str = "") -> tuple[str, str, str]:
-    """The affinity and memory policy that a command of `run` finds itself with, and what `run` said."""
+def placement(guest: Guest, flags: str, launcher: str = "", subcommand: str = "run") -> tuple[str, str, str]:
+    """The affinity and memory policy that a command finds itself with, and what the subcommand said."""
     command = "grep -h -e Cpus_allowed_list -e stack /proc/self/status /proc/self/numa_maps"
-    output = guest.sh(f"{launcher} topo-exporter run {flags} -- {command}")
+    output = guest.sh(f"{launcher} topo-exporter {subcommand} {flags} -- {command}; exit")
     found = re.fullmatch(r"(.*)Cpus_allowed_list:\t(\S+)\n[0-9a-f]+ (.+) stack .*", output, re.DOTALL)
     assert found, output
     return found[2], found[3], found[1]
@@ -199,3 +199,34 @@ def test_run_warns_and_goes_unbound_without_a_local_cpu(guest, change):
 def test_run_starts_where_the_gpus_memory_node_is_forbidden(guest, change):
     change(f"{CGROUPS}/job/cpuset.mems", "0")
     assert placement(guest, ON_NODE_1, f"{enter('job')};")[:2] == ("2-3", "default")
+
+
+def ranks(guest: Guest, count: int, launcher: str) -> list[str]:
+    """The affinity and memory policy of each rank. `launcher` sets the variables of the rank in $n."""
+    return [" ".join(placement(guest, "", f"n={n}; {launcher}", "bind")[:2]) for n in range(count)]
+
+
+ONE_PU_EACH = ["0 prefer:0", "2 prefer:1", "1 prefer:0", "3 prefer:1"]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "wanted"),
+    [
+        ("LOCAL_RANK=$n LOCAL_WORLD_SIZE=2", ["0-1 prefer:0", "2-3 prefer:1"]),
+        ("LOCAL_RANK=$n LOCAL_WORLD_SIZE=4", ONE_PU_EACH),
+        ("LOCAL_RANK=$n LOCAL_WORLD_SIZE=2 CUDA_VISIBLE_DEVICES=1", ["2 prefer:1", "3 prefer:1"]),
+        ("LOCAL_RANK=$n LOCAL_WORLD_SIZE=2 CUDA_VISIBLE_DEVICES=1,0 taskset -c 1-2", ["2 prefer:1", "1 prefer:0"]),
+        # mpirun has bound each rank to a core of the first socket.
+        ("OMPI_COMM_WORLD_LOCAL_RANK=$n OMPI_COMM_WORLD_LOCAL_SIZE=2 taskset -c $n", ["0-1 prefer:0", "2-3 prefer:1"]),
+        # srun shows each rank only its own card, and has bound it to CPUs of the wrong socket.
+        (
+            "SLURM_LOCALID=$n SLURM_STEP_TASKS_PER_NODE=2 SLURM_GPUS_ON_NODE=2 CUDA_VISIBLE_DEVICES=$n"
+            " SLURM_CPU_BIND_TYPE=mask_cpu: SLURM_CPU_BIND_LIST=0xC,0x3 taskset $((12 - 9 * n))",
+            # This bus has no NVIDIA cards to count, so each rank leaves room for the other.
+            ["0 prefer:0", "3 prefer:1"],
+        ),
+    ],
+    ids=["torchrun", "two-ranks-a-card", "one-card", "within-the-affinity", "mpirun", "srun"],
+)
+def test_bind_gives_each_rank_its_share(guest, launcher, wanted):
+    assert ranks(guest, len(wanted), launcher) == wanted

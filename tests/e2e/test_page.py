@@ -1,13 +1,15 @@
 """The page at /, as Chromium shows it."""
 
+import signal
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 
 from browser import Tab, chromium
-from harness import Server
-from machine import GIB, Machine
+from harness import Server, wait_for
+from machine import GIB, Machine, write
 
 PHONE_WIDTH = 360
 # WCAG's level AA for text of normal size.
@@ -82,7 +84,11 @@ def test_loads_nothing_else(tab, site):
     server = site[0]
     tab.open(server.url)
     urls = [event["request"]["url"] for event in tab.seen("Network.requestWillBeSent")]
-    assert [url for url in urls if not url.startswith("data:")] == [f"{server.url}/"]
+    assert {url.removeprefix(server.url) for url in urls} - {"/page/icon.svg"} == {
+        "/",
+        "/page/page.css",
+        "/page/page.js",
+    }
     # Whatever the page's own Content-Security-Policy blocks shows here instead.
     assert [event["entry"]["text"] for event in tab.seen("Log.entryAdded")] == []
 
@@ -107,8 +113,122 @@ def test_a_hostile_name_stays_text(tab, tmp_path, standin):
     name = "\"'><img src=x><script>alert(1)</script>&amp;" + "W" * 40
     machine = Machine(tmp_path, standin, gpus=1, nodes=1)
     machine.gpus[0].set(name=name)
-    with machine.serve() as server:
+    with machine.serve("--owners=users") as server:
         tab.open(server.url, width=PHONE_WIDTH)
+        # The script, too, must treat it as text.
+        machine.add_process(4100, "<img src=y>", 2001, name="<img src=z>")
+        machine.gpus[0].use(GIB, pid=4100)
+        wait_for(lambda: texts(tab, ".processes .name") == ["<img src=z>"], "the process")
     assert name in texts(tab, ".gpu")[0]
-    assert texts(tab, "img, script") == []
+    assert texts(tab, "body img, body script") == []
     assert overflow(tab) == 0
+
+
+def is_visible(tab: Tab, selector: str) -> bool:
+    return bool(tab.evaluate(f"document.querySelector('{selector}')?.checkVisibility({{visibilityProperty: true}})"))
+
+
+def test_follows_the_machine_without_disturbing_the_reader(tab, tmp_path, standin):
+    machine = Machine(tmp_path, standin)
+    machine.add_process(4100, "alice", 2001, age_seconds=1)
+    # An administrator's policy replaces the page's own.
+    write(tmp_path, {"web.yml": "http_server_config: {headers: {Content-Security-Policy: default-src 'self'}}"})
+    with machine.serve("--owners=users", f"--web.config.file={tmp_path}/web.yml") as server:
+        tab.open(server.url, width=PHONE_WIDTH)
+        tab.evaluate("""
+            var card = document.querySelectorAll(".gpu")[5], links = document.querySelector(".scroll");
+            card.querySelector("button").focus();
+            getSelection().selectAllChildren(card.querySelector("code"));
+            links.scrollLeft = 50;
+        """)
+        reader = """[
+            Math.round(card.getBoundingClientRect().top), links.scrollLeft, `${getSelection()}`,
+            document.activeElement.ariaLabel, links.isConnected,
+        ]"""
+        before, read_at = tab.evaluate(reader), texts(tab, "time")
+        machine.gpus[0].use(60 * GIB, pid=4100, utilization=97)
+        machine.gpus[2].set(recovery=1)
+        wait_for(lambda: texts(tab, ".headline") == ["6 of 8 GPUs available"], "an update")
+        assert tab.evaluate(reader) == pytest.approx(before, abs=1)
+        assert before[1:3] == [50, machine.gpus[5].uuid] and texts(tab, "time") != read_at
+        assert all(word in texts(tab, ".gpu")[0] for word in ("97%", "31°C", "72 W", "alice", "python", "PID 4100"))
+        assert "Next step (reset)" in texts(tab, "main > :first-child")[0]
+
+        machine.gpus[0].set(compute="", memory="1000,0,0")
+        machine.gpus[2].set(recovery=0)
+        wait_for(lambda: texts(tab, ".headline") == ["8 of 8 GPUs available"], "the recovery")
+        assert texts(tab, ".problem, .processes") == [] and tab.evaluate(reader) == pytest.approx(before, abs=1)
+        assert tab.seen("Log.entryAdded") == []
+        row_name = "links.querySelector('[scope=row]').getBoundingClientRect().left"
+        assert tab.evaluate(f"{row_name} >= links.getBoundingClientRect().left")
+
+
+def test_the_keyboard_copies_and_a_selected_line_for_a_taken_card_is_struck_through(tab, tmp_path, standin):
+    machine = Machine(tmp_path, standin, gpus=2)
+    first, second = (f"export CUDA_VISIBLE_DEVICES={gpu.uuid}" for gpu in machine.gpus)
+    with machine.serve() as server:
+        tab.open(server.url)
+        tab.call("Emulation.setFocusEmulationEnabled", enabled=True)
+        tab.press("Tab", 9)
+        machine.gpus[0].use(GIB, pid=4100)
+        wait_for(lambda: texts(tab, "code[data-outdated]") == [first], "the line to be struck through")
+        assert tab.evaluate("`${getSelection()}`") == first
+        tab.evaluate("getSelection().removeAllRanges()")
+        wait_for(lambda: texts(tab, "code.copy:not([data-outdated])") == [second], "the new line")
+
+        tab.evaluate("var copied = []; addEventListener('copy', () => copied.push(`${getSelection()}`))")
+        for _ in range(2):
+            tab.press("Tab", 9)
+            tab.press("Enter", 13, "\r")
+        assert tab.evaluate("copied") == [second, machine.gpus[0].uuid]
+        tab.call("Emulation.setFocusEmulationEnabled", enabled=False)
+
+
+def test_says_when_the_service_is_silent_or_gone_and_back_offers_nothing_old(tab, tmp_path, standin):
+    machine = Machine(tmp_path, standin, gpus=1)
+    with machine.serve() as server:
+        tab.open(server.url)
+        tab.open(server.url + "/-/healthy")
+        machine.gpus[0].use(GIB, pid=4100)
+        tab.evaluate("history.back()")
+        wait_for(lambda: tab.seen("Page.frameNavigated")[1:] or tab.evaluate("0"), "the way back")
+        wait_for(lambda: texts(tab, ".headline") == ["0 of 1 GPU available"], "a new reading")
+
+        server.process.send_signal(signal.SIGSTOP)
+        wait_for(lambda: is_visible(tab, "#connection"), "the warning")
+        server.process.send_signal(signal.SIGCONT)
+        wait_for(lambda: not is_visible(tab, "#connection"), "the warning's end")
+        assert is_visible(tab, "code.copy")
+    wait_for(lambda: "out of date" in texts(tab, "[role=alert]")[0], "the warning")
+    assert not is_visible(tab, "code.copy") and tab.evaluate("document.title").startswith("Out of date")
+
+
+def test_a_hidden_tab_asks_for_nothing(tab, tmp_path, standin):
+    machine = Machine(tmp_path, standin, gpus=1)
+    with machine.serve() as server:
+        tab.open(server.url)
+        window = tab.call("Browser.getWindowForTarget")["windowId"]
+        tab.call("Browser.setWindowBounds", windowId=window, bounds={"windowState": "minimized"})
+        wait_for(lambda: tab.evaluate("document.hidden"), "the tab to be hidden")
+        tab.events.clear()
+        machine.gpus[0].use(GIB, pid=4100)
+        time.sleep(4.5)
+        assert tab.evaluate("document.hidden")
+        # The browser fetches the icon at a time of its own choosing.
+        assert {event["request"]["url"] for event in tab.seen("Network.requestWillBeSent")} <= {
+            f"{server.url}/page/icon.svg"
+        }
+        tab.call("Browser.setWindowBounds", windowId=window, bounds={"windowState": "normal"})
+        wait_for(lambda: texts(tab, ".headline") == ["0 of 1 GPU available"], "a new reading")
+
+
+def test_without_javascript_it_is_a_still_page(tab, tmp_path, standin):
+    machine = Machine(tmp_path, standin, gpus=2)
+    slices = machine.split(machine.gpus[1], [0, 30 * GIB])
+    tab.call("Emulation.setScriptExecutionDisabled", value=True)
+    with machine.serve() as server:
+        tab.open(server.url)
+    tab.call("Emulation.setScriptExecutionDisabled", value=False)
+    assert texts(tab, ".reading")[0].endswith(" UTC. Reload the page for a new reading.")
+    assert texts(tab, ".slice .uuid code") == slices and not is_visible(tab, "button")
+    assert texts(tab, ".headline") == ["1 of 1 GPU and 1 of 2 MIG slices available"]

@@ -80,6 +80,15 @@ def test_slurmd_takes_the_generated_lines_and_a_job_holds_the_first_card_on_the_
         assert node.status() == ("idle", "none")
 
 
+def test_run_and_bind_work_inside_a_job(node, machine):
+    with node.slurm(generated_gres(node), SLURM_CONF):
+        took = node.shell("cd /; srun --gres=gpu:2 topo-exporter run --gpus=2 -- printenv CUDA_VISIBLE_DEVICES")
+        assert took.strip() == f"{machine.gpus[0].uuid},{machine.gpus[1].uuid}"
+        for gpus in ("--gres=gpu:4", "--gpus-per-task=1"):
+            said = node.shell(f"cd /; srun --ntasks=4 {gpus} topo-exporter bind true 2>&1")
+            assert sorted(re.findall(r"local rank (\d) uses GPU (\d)", said)) == [(n, n) for n in "0123"]
+
+
 @pytest.mark.parametrize(
     ("lines", "gres", "jobs"),
     [

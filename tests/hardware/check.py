@@ -22,6 +22,7 @@ from pathlib import Path
 
 import smi
 from activity import activity
+from lab import bind_torchrun, process_list
 from programs import Scrape, Server, job, serve
 from rig import AS_NOBODY, MIB, Figure, Findings, Rig, compare, same
 
@@ -276,6 +277,8 @@ CHECKS: list[Callable[[Rig], Findings]] = [
     owner,
     run_libcuda,
     run_pytorch,
+    process_list,
+    bind_torchrun,
     activity,
     killed_worker,
     device_files,

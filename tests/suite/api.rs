@@ -4,8 +4,11 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
+/// Checks and clears what differs from run to run.
 fn timeless(mut document: Value) -> Value {
     assert!(document["timestamp_seconds"].take().as_f64().unwrap() > 1e9);
+    let host = nix::unistd::gethostname().unwrap();
+    assert_eq!(document["host"].take(), host.to_str().unwrap());
     document
 }
 
@@ -124,10 +127,11 @@ fn the_page_has_the_verdicts_and_a_line_to_copy() {
     ] {
         assert!(page.text().contains(part), "{part}");
     }
+    let page = server.get("/?free_threshold=99.9");
+    assert!(page.text().contains("busy (memory, processes)"));
     assert!(
-        server
-            .get("/?free_threshold=99")
-            .text()
-            .contains("busy (memory, processes)")
+        page.text()
+            .contains("href=\"metrics?free_threshold=99.9%25\"")
     );
+    assert!(page.head.contains("cache-control: no-store"));
 }

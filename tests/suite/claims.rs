@@ -161,7 +161,12 @@ fn claim_for_lasts_as_long_as_that_process() {
             .map(|executor| pick(executor).success()),
         ["0\n", "1\n"]
     );
-    assert_eq!(pick(&executors[0]).code, Some(1));
+    assert_eq!(
+        pick(&executors[1]).success(),
+        "1\n",
+        "its own claim is no obstacle"
+    );
+    assert_eq!(machine.run("pick").code, Some(1));
     let [first, _second] = executors;
     let gone = first.0.id();
     drop(first);

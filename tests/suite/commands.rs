@@ -1,4 +1,4 @@
-//! `status`, `pick`, `check` and `whereami`.
+//! `pick`, `check` and `whereami`.
 
 use std::{
     io::{BufRead, BufReader, Read},
@@ -8,50 +8,6 @@ use std::{
 use serde_json::json;
 
 use crate::support::*;
-
-#[test]
-fn status_shows_each_gpu_under_its_node() {
-    let machine = Machine::new(4);
-    machine.job(1, 40 * GIB);
-    machine.gpu(2, "fault.handle=error:15");
-    machine.split(3, &[0]);
-    let wanted = "\
-2 sockets, 4 cores, 8 PUs, RAM 100.0 of 128.0 GiB available
-1 of 4 GPUs available (driver 580.178.04)
-Node 0: CPUs 0-1,4-5, RAM 50.0 of 64.0 GiB available
-  0 0000:13:00.0 H100 80GB HBM3 [..........]    0.0/79.6 GiB available
-  1 0000:14:00.0 H100 80GB HBM3 [######....]   40.0/79.6 GiB busy (memory, processes)
-Node 1: CPUs 2-3,6-7, RAM 50.0 of 64.0 GiB available
-  2 0000:23:00.0                                             faulty (lost)
-      The card has stopped responding or has left the PCI bus. Next step (reboot): Drain and reboot the node. If it recurs, check the card's power, seating and cooling. If it was removed on purpose, run `topo-exporter forget`.
-  3 0000:24:00.0 H100 80GB HBM3                              disabled (mig)
-      MIG 1g.10gb               [..........]    0.0/10.0 GiB available
-";
-    assert_eq!(machine.run("status").success(), wanted);
-    assert!(
-        machine
-            .run("status --links")
-            .success()
-            .contains("GPU1 PIX  X    SYS  SYS\n")
-    );
-}
-
-#[test]
-fn status_has_colour_only_on_a_terminal_and_without_no_color() {
-    let machine = Machine::new(1);
-    let on_terminal = |variables: &[(&str, &str)]| {
-        let mut script = machine.program("script");
-        Output::of(
-            script
-                .args(["-qec", &format!("{BINARY} status"), "/dev/null"])
-                .envs(variables.iter().copied()),
-        )
-        .success()
-    };
-    assert!(on_terminal(&[]).contains("\x1b[32mavailable\x1b[0m"));
-    let plain = on_terminal(&[("NO_COLOR", "1")]);
-    assert!(plain.contains("GiB available") && !plain.contains('\x1b'));
-}
 
 #[test]
 fn pick_prints_the_closest_cards_in_each_format() {
@@ -103,7 +59,7 @@ fn with_too_few_pick_gives_each_cards_reason_and_exit_1() {
     let output = machine.run("pick --gpus=2 --min-free=20GiB --wait=100ms");
     assert_eq!((output.code, output.stdout.as_str()), (Some(1), ""));
     for line in [
-        "2 GPUs wanted, but 1 of 3",
+        "2 GPUs were requested, but this machine has 1 of 3 with 20.0 GiB free (--min-free)",
         "GPU 0 (0000:13:00.0): busy (processes)",
         "16.0 GiB free is below --min-free",
     ] {
@@ -234,4 +190,51 @@ fn a_claim_does_not_hide_a_hung_driver_from_check() {
         output.code == Some(1) && output.stdout.contains("busy (claimed, driver_hung)"),
         "{output:?}"
     );
+}
+
+#[test]
+fn whereami_names_the_slices_of_its_mask_and_warns_of_mixed_models() {
+    let machine = Machine::new(2);
+    machine.split(1, &[0, 1, 2]);
+    let whereami = |flags: &str, name: &str, value: &str| {
+        Output::of(
+            machine
+                .command(&format!("whereami {flags}"))
+                .env(name, value),
+        )
+    };
+    let mask = format!("{},{}", mig_uuid(2), mig_uuid(0));
+    let place = whereami("--format=json", "CUDA_VISIBLE_DEVICES", &mask).json();
+    for (number, slice) in [2, 0].into_iter().enumerate() {
+        let gpu = &place["gpus"][number];
+        assert_eq!(
+            (&gpu["runtime_index"], &gpu["uuid"], &gpu["mig_uuid"]),
+            (&json!(number), &json!(uuid(1)), &json!(mig_uuid(slice)))
+        );
+    }
+    let line = whereami("", "CUDA_VISIBLE_DEVICES", &mig_uuid(1)).success();
+    assert!(line.contains(&format!("uuid={} mig={}", uuid(1), mig_uuid(1))));
+
+    let warns = |name: &str, value: &str| whereami("", name, value).stderr.contains("mixed models");
+    assert!(!warns("RANK", "0"));
+    machine.gpu(0, "name=T400");
+    assert!(warns("RANK", "0"));
+    assert!(!warns("CUDA_DEVICE_ORDER", "PCI_BUS_ID"));
+    assert!(!warns("CUDA_VISIBLE_DEVICES", &uuid(0)));
+}
+
+#[test]
+fn flags_may_come_before_the_subcommand() {
+    let machine = Machine::new(2);
+    for arguments in [
+        "--log.level=debug --gpu.visible=1 pick",
+        "--gpu.visible 1 pick --gpus 1",
+        "--gpus 1 --gpu.visible=1 pick",
+    ] {
+        assert_eq!(machine.run(arguments).success(), uuid(1) + "\n");
+    }
+    let output = machine.run("--log.level=warn run --bind=none --memory=none -- /no/such/status");
+    output.assert_refused(125, "/no/such/status");
+    let output = machine.run("--metrics.dcgm=both status");
+    output.assert_refused(2, "--metrics.dcgm");
 }

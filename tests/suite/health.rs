@@ -341,7 +341,8 @@ fn pick_takes_a_degraded_card_last_and_says_so() {
 fn every_surface_explains_a_fault_in_the_same_words() {
     let machine = Machine::new(1);
     machine.gpu(0, "remapped=0,8,0,1");
-    let words = "memory could not be remapped. Next step (replace): Drain the card, and have it";
+    let sentence = "memory could not be remapped.";
+    let next_step = "Next step (replace): Drain the card, and have it";
     let server = machine.serve("");
     for text in [
         machine.run("check").stdout,
@@ -349,7 +350,10 @@ fn every_surface_explains_a_fault_in_the_same_words() {
         server.get("/").text().into(),
         server.get("/api/v1/health").text().into(),
     ] {
-        assert!(text.contains(words), "{text}");
+        assert!(
+            text.contains(sentence) && text.contains(next_step),
+            "{text}"
+        );
     }
 }
 

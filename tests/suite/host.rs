@@ -436,7 +436,10 @@ fn run_binds_to_the_real_cpu_under_lxcfs() {
     machine.node(0, &format!("{other},{cpu}"), 64, "10 21");
     confine(&machine, &other.to_string(), &cpu.to_string());
     let output = machine.run("run --memory=none -- grep Cpus_allowed_list /proc/self/status");
-    assert_eq!(output.stderr, "");
+    assert_eq!(
+        output.stderr,
+        format!(" INFO took GPU 0 ({}); CPUs {cpu}\n", address(0))
+    );
     assert_eq!(output.success(), format!("Cpus_allowed_list:\t{cpu}\n"));
 }
 

@@ -21,6 +21,7 @@ pub fn policy() -> Policy {
         ignored_processes: vec![],
         ignored_workloads: vec![],
         xid_hold: hold,
+        requester: Requester::default(),
     }
 }
 
@@ -101,7 +102,7 @@ prop_compose! {
         state in rarely(FabricState::Joined, vec![FabricState::Starting, FabricState::Failed]),
         links in rarely(4, vec![0, 3]),
     ) -> Evidence {
-        let list = |n: usize| Ok(lists[n].iter().map(|pid| Process { pid: *pid, memory_bytes: None, name: None, uid: None }).collect());
+        let list = |n: usize| Ok(lists[n].iter().map(|pid| Process { pid: *pid, ..Process::default() }).collect());
         let memory = Ok(GpuMemory { total_bytes: 80 << 30, free_bytes: (80 << 30) - used_bytes, used_bytes, reserved_bytes: Some(0) });
         Evidence {
             usage: Usage { memory, compute: list(0), mps_clients: list(1), graphics: list(2) },
@@ -284,7 +285,7 @@ proptest! {
     ) {
         let mut sample = Sample { in_host_pid_namespace, ..sample(vec![readings]) };
         let key = Claims::key(&GpuUuid(uuid(0)));
-        sample.claims = Ok(Claims(claimed.then_some(key..=key).into_iter().collect()));
+        sample.claims = Ok(Claims { held: claimed.then_some(key..=key).into_iter().collect(), records: Vec::new() });
         let workload = Workload { scheduler: Scheduler::Slurm, namespace: "".into(), name: "1".into(), container: "".into() };
         let allocation = allocated.then(|| Allocation { workload, device: DeviceName::from_device_id(&address(0)) });
         sample.allocations.insert(Scheduler::Slurm, Ok(allocation.into_iter().collect()));

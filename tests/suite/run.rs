@@ -67,7 +67,11 @@ fn signals_and_the_exit_code_are_the_commands_own() {
 #[test]
 fn a_command_that_never_started_is_125_and_holds_nothing() {
     let machine = Machine::new(1);
-    let run = |arguments: &str| machine.run(&format!("run --bind=none --memory=none {arguments}"));
+    let run = |arguments: &str| {
+        machine.run(&format!(
+            "run --bind=none --memory=none --log.level=warn {arguments}"
+        ))
+    };
     run("-- /no/such/program").assert_refused(125, "/no/such/program");
     run("--gpus=many -- true").assert_refused(125, "--gpus");
     run("").assert_refused(125, "COMMAND");

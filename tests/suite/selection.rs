@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 
 use proptest::{collection::vec, prelude::*, sample::select};
 use topo_exporter::{
-    model::{Cause, GpuIndex, Link, NodeId, Snapshot},
+    model::{Cause, GpuIndex, Inventory, Link, NodeId, Snapshot},
     select::{self, Wanted},
 };
 
@@ -48,13 +48,13 @@ fn machine(
 fn picked(machine: &Snapshot, gpus: usize) -> Option<Vec<usize>> {
     Some(
         select::pick(
-            machine,
-            Wanted {
+            &Inventory::of(machine),
+            &Wanted {
                 gpus,
-                min_free_bytes: 0,
+                ..Wanted::default()
             },
         )?
-        .gpus
+        .devices
         .iter()
         .map(|gpu| gpu.index.unwrap().0 as usize)
         .collect(),

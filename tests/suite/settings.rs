@@ -46,7 +46,7 @@ fn the_service_and_every_subcommand_read_it_and_a_job_does_not_inherit_it() {
     for arguments in ["", "serve"] {
         Server::start(&mut with_file(&machine, text, arguments)).until(["", "available"]);
     }
-    assert_eq!(run("check").stdout, "2 GPUs expected, but 1 present\n");
+    assert_eq!(run("check").problems(), ["2 GPUs expected, but 1 present"]);
     assert_eq!(run("pick").success().trim(), uuid(1));
     assert!(run("status").success().contains("1 of 1 GPU available"));
     assert!(!run("whereami").success().contains(&uuid(0)));

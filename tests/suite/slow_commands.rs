@@ -228,7 +228,7 @@ fn check_fails_if_neither_the_driver_nor_the_bus_can_tell_whether_there_are_gpus
     machine.write("sys/bus/pci/devices", "not a folder");
     let output = machine.run("check");
     assert!(
-        output.code == Some(1) && output.stdout.contains("the PCI bus cannot be read"),
+        output.code == Some(1) && output.stdout.contains("The PCI bus cannot be read"),
         "{output:?}"
     );
 }

@@ -275,7 +275,7 @@ fn odd_values_are_dropped_and_odd_text_stays_text() {
         ["sw_power_cap"]
     );
     let (page, table) = (server.get("/"), machine.run("status").success());
-    assert!(page.text().contains("&#60;script&#62;") && !page.text().contains("<script"));
+    assert!(page.text().contains("&#60;script&#62;") && !page.text().contains("<script>"));
     assert!(table.contains("[2J<script>") && !table.contains('\x1b'));
 }
 

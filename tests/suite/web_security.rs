@@ -468,3 +468,61 @@ fn only_the_listed_cipher_suites_are_spoken() {
         ["TLS13_AES_128_GCM_SHA256"]
     );
 }
+
+#[test]
+fn hosts_are_asked_with_tls_and_a_password_that_is_never_printed() {
+    let machine = Machine::new(1);
+    Authority::new().install(&machine);
+    let other = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+    machine.write("other.crt", other.cert.pem());
+    let config = format!("{TLS}{}", users("alice", "s3,cr@t", 4));
+    let server = machine.serve(&flag(&machine, &config));
+    let port = server.address.port();
+    let pick = |start: &str, trusted: &str| {
+        let mut command = machine.command(&format!("pick --hosts={start}:{port}"));
+        let output = Output::of(command.env("SSL_CERT_FILE", machine.path("root").join(trusted)));
+        assert!(!format!("{output:?}").contains("s3"), "{output:?}");
+        output
+    };
+    let url = "https://alice:s3%2Ccr@t@localhost";
+    let picked = format!("localhost:{port} {}\n", uuid(0));
+    assert_eq!(pick(url, "ca.crt").success(), picked);
+    for (start, trusted, cause) in [
+        (url, "other.crt", "not trusted"),
+        (url, "missing.crt", "no certificate is trusted"),
+        ("https://alice:s3@127.0.0.1", "ca.crt", "not valid for name"),
+        (
+            "https://alice:s3@localhost",
+            "ca.crt",
+            "refused the user or the password",
+        ),
+        ("https://localhost", "ca.crt", "needs a password"),
+        ("localhost", "ca.crt", "give its https:// URL"),
+    ] {
+        let output = pick(start, trusted);
+        assert!(
+            output.stdout.is_empty() && output.stderr.contains(cause),
+            "{output:?}"
+        );
+    }
+
+    // This is the kind of certificate that `openssl req -x509` makes.
+    let sign_own = |last_year: i32| {
+        let mut params = CertificateParams::new(["localhost".into()]).unwrap();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.not_after = rcgen::date_time_ymd(last_year, 1, 1);
+        let key = KeyPair::generate().unwrap();
+        machine.write("server.crt", params.self_signed(&key).unwrap().pem());
+        machine.write("server.key", key.serialize_pem());
+    };
+    sign_own(3000);
+    assert_eq!(pick(url, "server.crt").success(), picked);
+    assert!(pick(url, "ca.crt").stderr.contains("not trusted"));
+    assert!(
+        pick("https://127.0.0.1", "server.crt")
+            .stderr
+            .contains("not valid for name")
+    );
+    sign_own(2001);
+    assert!(pick(url, "server.crt").stderr.contains("expired"));
+}

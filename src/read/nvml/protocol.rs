@@ -36,7 +36,7 @@ pub struct Options {
     pub library: OsString,
     pub root: OsString,
     pub read_graphics_processes: bool,
-    pub read_uids: bool,
+    pub read_users: bool,
     pub watch_xids: bool,
 }
 

@@ -111,9 +111,9 @@ pub const FAMILIES: &[Family] = &[
         help: "A workload that holds the GPU or a slice: a pod (kubernetes), or a job id with its \
                user as the namespace (slurm).",
         scope: Gpu(|_, gpu, series| {
-            add_workloads(series, "", &gpu.workloads);
+            add_workloads(series, "", &gpu.holders.workloads);
             for slice in &gpu.slices {
-                add_workloads(series, &slice.readings.uuid.0, &slice.workloads);
+                add_workloads(series, &slice.readings.uuid.0, &slice.holders.workloads);
             }
         }),
     },

@@ -14,7 +14,7 @@ pub const FAMILIES: &[Family] = &[
         labels: &[],
         help: "The share of the driver's last sampling period in which a kernel ran.",
         scope: Gpu(|_, gpu, series| {
-            series.set(gpu.details.divided(Detail::UtilizationPercent, 100.0));
+            series.set(gpu.utilization_ratio());
         }),
     },
     Family {
@@ -61,7 +61,7 @@ pub const FAMILIES: &[Family] = &[
         name: "gpu_temperature_celsius",
         labels: &[],
         help: "Temperature of the GPU die.",
-        scope: Gpu(|_, gpu, series| series.set(gpu.details.get(Detail::TemperatureCelsius))),
+        scope: Gpu(|_, gpu, series| series.set(gpu.temperature_celsius())),
     },
     Family {
         name: "gpu_memory_temperature_celsius",
@@ -79,7 +79,7 @@ pub const FAMILIES: &[Family] = &[
         name: "gpu_power_watts",
         labels: &[],
         help: "Power draw.",
-        scope: Gpu(|_, gpu, series| series.set(gpu.details.divided(Detail::PowerMilliwatts, 1e3))),
+        scope: Gpu(|_, gpu, series| series.set(gpu.power_watts())),
     },
     Family {
         name: "gpu_power_limit_watts",

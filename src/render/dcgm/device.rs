@@ -20,7 +20,7 @@ impl<'a> Device<'a> {
         let whole = || Self {
             gpu,
             instance: None,
-            holders: gpu.workloads.iter().collect(),
+            holders: gpu.holders.workloads.iter().collect(),
         };
         let mut devices = Vec::new();
         let identified = gpu.slices.iter().filter(|slice| id_of(slice).is_some());
@@ -28,7 +28,7 @@ impl<'a> Device<'a> {
             let mut device = whole();
             device.instance = Some(first);
             for slice in gpu.slices.iter().filter(|it| id_of(it) == id_of(first)) {
-                device.holders.extend(&slice.workloads);
+                device.holders.extend(&slice.holders.workloads);
             }
             devices.push(device);
         }

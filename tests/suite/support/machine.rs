@@ -279,6 +279,14 @@ impl Machine {
         );
     }
 
+    /// Gives a process a start time, which is now.
+    pub fn start_process(&self, pid: u32) {
+        let since_boot: Duration = clock_gettime(ClockId::CLOCK_BOOTTIME).unwrap().into();
+        let ticks = since_boot.as_secs() * procfs::ticks_per_second();
+        let stat = format!("{pid} (a) b) S{} {ticks}\n", " 1".repeat(18));
+        self.write(&format!("proc/{pid}/stat"), stat);
+    }
+
     pub fn script(&self, file: &str, lines: &[u8]) {
         let mut file = File::options()
             .create(true)

@@ -257,17 +257,17 @@ impl EvidenceReader<'_> {
 
     fn describe(&self, pid: u32, memory_bytes: u64) -> Process {
         let root = self.library.root();
-        let uid = if self.library.options.read_uids {
-            process::uid(root, pid)
-        } else {
-            None
-        };
-        Process {
+        let mut process = Process {
             pid,
             // All ones means that the driver does not know.
             memory_bytes: (memory_bytes != u64::MAX).then_some(memory_bytes),
             name: process::name(root, pid),
-            uid,
+            ..Process::default()
+        };
+        if self.library.options.read_users {
+            process.uid = process::uid(root, pid);
+            process.start_timestamp_seconds = process::start_timestamp_seconds(root, pid);
         }
+        process
     }
 }

@@ -1,0 +1,43 @@
+//! Decides whose claim is on a card or a slice.
+
+use crate::model::{CardName, ClaimRecord, DeviceName, GpuUuid, Policy, Sample};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ClaimedBy {
+    Nobody,
+    /// Only the requester has claimed it.
+    Requester,
+    Another,
+}
+
+pub fn claimed_by(sample: &Sample, policy: &Policy, uuid: Option<&GpuUuid>) -> ClaimedBy {
+    let (Ok(claims), Some(uuid)) = (&sample.claims, uuid) else {
+        return ClaimedBy::Nobody;
+    };
+    if !claims.holds(uuid) {
+        return ClaimedBy::Nobody;
+    }
+    let mut records = claims.records_of(uuid).peekable();
+    if records.peek().is_some() && records.all(|record| is_requesters(record, policy, uuid)) {
+        ClaimedBy::Requester
+    } else {
+        ClaimedBy::Another
+    }
+}
+
+/// An ancestor's claim is the requester's own only if the ancestor has handed the card down, as
+/// `run` does. A shell may well have claimed a card for another of its children.
+fn is_requesters(record: &ClaimRecord, policy: &Policy, uuid: &GpuUuid) -> bool {
+    let Some(process) = record.process else {
+        return false;
+    };
+    let mut mask = policy.visibility.cuda.iter().flatten();
+    let is_handed_down = mask.any(|entry| match entry {
+        DeviceName::Card(CardName::Uuid(start)) | DeviceName::Slice(start) => {
+            uuid.starts_with(start)
+        }
+        _ => false,
+    });
+    let requester = &policy.requester;
+    requester.holder == Some(process) || (is_handed_down && requester.ancestors.contains(&process))
+}

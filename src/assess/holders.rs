@@ -1,0 +1,56 @@
+//! Gathers who holds a card or a slice: its workloads, its claimers and its processes.
+
+use std::cmp::Reverse;
+
+use itertools::Itertools;
+
+use super::{
+    claims::{ClaimedBy, claimed_by},
+    names::Target,
+    owners::user_name,
+    verdict::Rules,
+};
+use crate::model::{ClaimRecord, Claimer, GpuUuid, Holders, Process, Sample, Usage, UserProcess};
+
+/// `usage` is `None` if its processes are unknown, or are those of its slices.
+pub fn of(rules: &Rules, target: Target, uuid: Option<&GpuUuid>, usage: Option<&Usage>) -> Holders {
+    let is_own_claim = claimed_by(rules.sample, rules.policy, uuid) == ClaimedBy::Requester;
+    let mut holders = Holders {
+        workloads: rules.allocations.workloads(target),
+        include_requester: is_own_claim || rules.allocations.is_requesters(target),
+        ..Holders::default()
+    };
+    if let (Ok(claims), Some(uuid)) = (&rules.sample.claims, uuid) {
+        let records = claims.records_of(uuid);
+        holders.claimers = records.filter_map(|it| claimer(rules.sample, it)).collect();
+        holders.claimers.sort_by_key(|claimer| claimer.pid);
+    }
+    if let Some(usage) = usage
+        && rules.sample.user_names.is_some()
+    {
+        // A process that both computes and draws is listed twice.
+        let processes = usage.processes().unique_by(|process| process.pid);
+        holders.processes = processes.map(|it| user_process(rules, it)).collect();
+        let largest_first = |process: &UserProcess| (Reverse(process.memory_bytes), process.pid);
+        holders.processes.sort_by_key(largest_first);
+    }
+    holders
+}
+
+fn claimer(sample: &Sample, record: &ClaimRecord) -> Option<Claimer> {
+    Some(Claimer {
+        pid: record.process?.pid,
+        user: user_name(sample, record.uid),
+    })
+}
+
+fn user_process(rules: &Rules, process: &Process) -> UserProcess {
+    UserProcess {
+        pid: process.pid,
+        name: process.name.clone(),
+        user: user_name(rules.sample, process.uid),
+        memory_bytes: process.memory_bytes,
+        start_timestamp_seconds: process.start_timestamp_seconds,
+        is_job: !rules.is_ignored(process),
+    }
+}

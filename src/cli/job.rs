@@ -1,0 +1,51 @@
+//! Turns this process into the user's command, so that signals and the exit code need no relaying.
+
+use std::{
+    ffi::OsString,
+    os::unix::process::CommandExt,
+    process::{Command, ExitCode},
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+use anyhow::Context;
+
+use super::args::Job;
+
+pub type Environment = Vec<(OsString, OsString)>;
+
+/// Rust ignores SIGPIPE before `main`, so only an earlier hook can see what this process was given.
+static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
+
+#[used]
+// SAFETY: the loader calls each entry as a C function, and this one needs nothing of Rust's
+// runtime.
+#[unsafe(link_section = ".init_array")]
+static BEFORE_MAIN: extern "C" fn() = record_sigpipe;
+
+extern "C" fn record_sigpipe() {
+    SIGPIPE_WAS_IGNORED.store(ignore_sigpipe(), Ordering::Relaxed);
+}
+
+/// Returns whether it was ignored already.
+fn ignore_sigpipe() -> bool {
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) == libc::SIG_IGN }
+}
+
+/// Returns only if the command cannot be executed. Of two values for a variable, the later counts.
+pub fn execute(job: &Job, environment: Environment) -> anyhow::Result<ExitCode> {
+    let (program, arguments) = job.command.split_first().context("no command was given")?;
+    let mut command = Command::new(program);
+    command.args(arguments).env_clear().envs(environment);
+    if SIGPIPE_WAS_IGNORED.load(Ordering::Relaxed) {
+        // `exec` sets SIGPIPE back to its default just before it runs this.
+        let ignore_again = || {
+            ignore_sigpipe();
+            Ok(())
+        };
+        // SAFETY: `exec` does not fork, so the closure runs in this very process.
+        unsafe { command.pre_exec(ignore_again) };
+    }
+    let error = command.exec();
+    Err(error).with_context(|| format!("cannot execute {program:?}"))
+}

@@ -1,0 +1,142 @@
+//! The problems of a health check in words, for `check`, `status`, the page and the API.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use super::{
+    causes::{self, Explanation},
+    text::count,
+};
+use crate::model::{Cause, Gpu, Problem, ProblemClass, ProblemKind, Snapshot, Verdict};
+
+pub struct Finding {
+    pub class: ProblemClass,
+    /// It names what has the problem, and has no full stop.
+    pub headline: String,
+    pub explanation: Explanation,
+}
+
+impl Finding {
+    pub fn new(snapshot: &Snapshot, problem: &Problem) -> Self {
+        Self {
+            class: problem.class,
+            headline: headline(problem),
+            explanation: explanation(snapshot, problem),
+        }
+    }
+
+    /// The headline comes first, because some readers keep only the first 80 bytes.
+    pub fn message(&self) -> String {
+        let Explanation {
+            sentences,
+            next_step,
+        } = &self.explanation;
+        format!("{}. {sentences} {next_step}", self.headline)
+    }
+}
+
+/// Returns the most serious first. The cards that have the very same problem share one finding, so
+/// that a dead driver is explained once.
+pub fn grouped(snapshot: &Snapshot, problems: &[Problem]) -> Vec<Finding> {
+    let mut groups: Vec<(Finding, Vec<&Gpu>)> = Vec::new();
+    for problem in problems {
+        let finding = Finding::new(snapshot, problem);
+        let ProblemKind::Gpu(gpu) = problem.kind else {
+            groups.push((finding, Vec::new()));
+            continue;
+        };
+        let same = groups.iter_mut().find(|(other, gpus)| {
+            let first = gpus.first();
+            other.explanation == finding.explanation
+                && first.is_some_and(|first| first.verdict.causes == gpu.verdict.causes)
+        });
+        match same {
+            Some((_, gpus)) => gpus.push(gpu),
+            None => groups.push((finding, vec![gpu])),
+        }
+    }
+    let mut findings = Vec::new();
+    for (mut finding, gpus) in groups {
+        if gpus.len() > 1 {
+            finding.headline = format!("{} are {}", names(snapshot, &gpus), gpus[0].verdict);
+        }
+        findings.push(finding);
+    }
+    findings.sort_by_key(|finding| finding.class);
+    findings
+}
+
+fn names(snapshot: &Snapshot, gpus: &[&Gpu]) -> String {
+    if gpus.len() == snapshot.gpus.len() {
+        return format!("All {} GPUs", gpus.len());
+    }
+    let mut names = gpus.iter().map(|gpu| match gpu.index {
+        Some(index) => index.to_string(),
+        None => gpu.label().replace("GPU ", ""),
+    });
+    format!("GPUs {}", names.join(", "))
+}
+
+fn headline(problem: &Problem) -> String {
+    match problem.kind {
+        ProblemKind::Gpu(gpu) => format!("{} is {}", gpu.label(), gpu.verdict),
+        ProblemKind::Slice(gpu, slice) => {
+            let (uuid, verdict) = (&slice.readings.uuid, &slice.verdict);
+            format!("{uuid} of {} is {verdict}", gpu.label())
+        }
+        ProblemKind::Recovering(gpu, sound_for) => {
+            let time = humantime::format_duration(Duration::from_secs(sound_for.as_secs()));
+            let label = gpu.label();
+            format!("{label} was faulty until {time} ago, and has not been sound for long enough")
+        }
+        ProblemKind::UnidentifiedGpus(number) => {
+            let gpus = count(number, "failing GPU");
+            format!("The driver lists {gpus} that it cannot identify")
+        }
+        ProblemKind::MissingGpus { expected, present } => {
+            format!("{} expected, but {present} present", count(expected, "GPU"))
+        }
+        ProblemKind::Driver { status, cause } => match cause {
+            Some(cause) => format!("NVML does not work ({status}): {cause}"),
+            None => format!("NVML does not work ({status})"),
+        },
+        ProblemKind::Bus(cause) => format!("The PCI bus cannot be read: {cause}"),
+    }
+}
+
+fn explanation(snapshot: &Snapshot, problem: &Problem) -> Explanation {
+    let of = |sentences: &str, next_step: &str| Explanation {
+        sentences: sentences.into(),
+        next_step: format!("Next step: {next_step}"),
+    };
+    // A healthy card is a problem only if it is unknown who holds it.
+    let of_verdict = |gpu: &Gpu, verdict: &Verdict| {
+        let row = Cause::AllocationsUnread.row();
+        causes::explain(snapshot, gpu, verdict).unwrap_or_else(|| of(row.sentence, row.next_step))
+    };
+    match problem.kind {
+        ProblemKind::Gpu(gpu) => of_verdict(gpu, &gpu.verdict),
+        ProblemKind::Slice(gpu, slice) => of_verdict(gpu, &slice.verdict),
+        ProblemKind::Recovering(..) => of(
+            "A card counts as faulty until it has been sound for --recover-after.",
+            "Wait, or run `topo-exporter forget` if it has been repaired.",
+        ),
+        ProblemKind::UnidentifiedGpus(_) => of(
+            "A card is failing, and it is not known which one.",
+            "Compare `nvidia-smi` with `lspci -d 10de:`, and look at the kernel log.",
+        ),
+        ProblemKind::MissingGpus { .. } => of(
+            "Fewer cards are visible and working than --gpu.expected says.",
+            "Look for the others with `lspci -d 10de:` and in the kernel log.",
+        ),
+        ProblemKind::Driver { .. } => of(
+            "Without the driver, no GPU can be seen.",
+            "Check that `nvidia-smi` works for the exporter's user.",
+        ),
+        ProblemKind::Bus(_) => of(
+            "A card that the driver has lost would go unnoticed.",
+            "Give the exporter access to /sys/bus/pci.",
+        ),
+    }
+}

@@ -1,0 +1,13 @@
+//! Pure: the best N available GPUs, and the CPUs that go with them.
+
+mod choice;
+mod groups;
+mod share;
+mod wanted;
+
+pub use {
+    choice::{Selection, best_host, pick},
+    groups::largest_groups,
+    share::share,
+    wanted::{Supply, Wanted},
+};
