@@ -1,11 +1,15 @@
 VENV := .tools/venv/bin
+NODE_TOOLS := .tools/javascript/node_modules/.bin
 RELEASE := target/release/topo-exporter
 E2E_TOOLS := python prometheus alertmanager slurm grafana-schema qemu kernel chromium kubernetes monitoring-schemas systemd
 
-.PHONY: run test test-all docs lint e2e e2e-tools hardware bench bench-job bench-standin soak fleet cluster dist release packages
+.PHONY: run demo test test-all docs lint e2e e2e-tools hardware bench bench-job bench-standin soak fleet cluster dist release packages
 
 run: packages
 	cargo run --release --locked -- serve $(FLAGS)
+
+demo: release
+	@TOPO_EXPORTER_BIN=$(RELEASE) PYTHONPATH=tests/e2e python3 tests/demo/demo.py
 
 test: packages
 	cargo test --locked
@@ -22,11 +26,13 @@ lint:
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo check --locked --features static-hwloc
-	tests/e2e/tools.sh python shellcheck
+	tests/e2e/tools.sh python shellcheck javascript
 	$(VENV)/ruff check tests
 	$(VENV)/ruff format --check tests
 	$(VENV)/mypy --config-file tests/mypy.ini $$(git ls-files '*.py')
 	.tools/shellcheck/usr/bin/shellcheck --external-sources .ci/run $$(git ls-files '*.sh' deploy/debian)
+	$(NODE_TOOLS)/eslint --config .tools/javascript/eslint.config.mjs $$(git ls-files '*.js')
+	$(NODE_TOOLS)/tsc --noEmit --strict --checkJs --target es2022 --module es2022 src/render/page/page.js
 	cc -Wall -Wextra -Werror -fanalyzer -c -o /dev/null tests/standin/nvml.c
 
 e2e: e2e-tools

@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from prometheus_client.parser import text_string_to_metric_families
-
 REPO = Path(__file__).resolve().parents[2]
 TOOLS = REPO / ".tools"
 BINARY = Path(os.environ.get("TOPO_EXPORTER_BIN", REPO / "target/debug/topo-exporter")).resolve()
@@ -67,6 +65,9 @@ class Scrape:
     """One exposition, as text and as series."""
 
     def __init__(self, text: str) -> None:
+        # `make demo` imports this module with only the standard library.
+        from prometheus_client.parser import text_string_to_metric_families
+
         self.text = text
         self.series = [
             Series(sample.name, sample.labels, sample.value)
@@ -126,9 +127,9 @@ def server(command: Sequence[str | Path], announces: str, env: Mapping[str, str]
 
 
 @contextmanager
-def exporter(*flags: str, env: Mapping[str, str] | None = None) -> Iterator[Server]:
-    """`topo-exporter serve` on a free loopback port. The caller's GPU masks and TOPO_* settings do not reach it."""
-    command = [str(BINARY), "serve", "--web.listen-address=127.0.0.1:0", "--config.file=/dev/null"]
+def exporter(*flags: str, env: Mapping[str, str] | None = None, port: int = 0) -> Iterator[Server]:
+    """`topo-exporter serve` on loopback. The caller's GPU masks and TOPO_* settings do not reach it."""
+    command = [str(BINARY), "serve", f"--web.listen-address=127.0.0.1:{port}", "--config.file=/dev/null"]
     # A package on this machine must not lend its state folder.
     command += ["--state.dir=/nonexistent", *flags]
     with server(command, r"listening.*address=(127\.0\.0\.1:\d+)\s", env or {}) as running:
