@@ -2,7 +2,7 @@
 
 use super::settings::SessionMode;
 use crate::{
-    model::{Answer, Binding, Cause, Gap, Gpu, NvmlStatus, Reason, Slot, Snapshot, State},
+    model::{Answer, Binding, Cause, Gap, Gpu, NvmlStatus, Reason, Remedy, Slot, Snapshot, State},
     read::nvml::session::Plan,
 };
 
@@ -35,6 +35,8 @@ fn awaits_repair(gpu: &Gpu) -> bool {
     let mut causes = gpu.verdict.causes.iter();
     causes.any(|cause| cause.state() == Some(State::Faulty) && *cause != Cause::FabricStuck)
         || gpu.verdict.has(Reason::DriverHung)
+        // A degraded card goes on taking jobs, and can be reset only once it has none.
+        || (gpu.verdict.remedy() == Some(Remedy::Reset) && gpu.compute_processes == Some(0))
         || mig.is_some_and(|mig| mig.change_pending)
 }
 
