@@ -2,10 +2,12 @@
 
 use std::fmt::Display;
 
-use prometheus::proto::Metric;
-
-use super::encoder::{self, Kind};
+use super::encoder::{FamilyWriter, Kind, SharedLabels};
 use crate::model::{Evidence, Gpu, Node, Slice, Snapshot};
+
+pub const NODE_LABELS: [&str; 1] = ["numa_node"];
+pub const GPU_LABELS: [&str; 2] = ["uuid", "pci_bus_id"];
+pub const SLICE_LABELS: [&str; 3] = ["uuid", "pci_bus_id", "mig_uuid"];
 
 pub struct Family {
     /// This lacks the prefix. The family is a counter if the name ends in `_total`.
@@ -28,7 +30,7 @@ pub enum Scope {
 
 impl Family {
     pub fn full_name(&self) -> String {
-        format!("topo_{}", self.name)
+        ["topo_", self.name].concat()
     }
 
     pub fn kind(&self) -> Kind {
@@ -42,9 +44,9 @@ impl Family {
     pub fn all_labels(&self) -> impl Iterator<Item = &'static str> {
         let of_scope: &[&str] = match self.scope {
             Scope::Machine(_) => &[],
-            Scope::Node(_) => &["numa_node"],
-            Scope::Gpu(_) | Scope::Evidence(_) => &["uuid", "pci_bus_id"],
-            Scope::Slice(_) => &["uuid", "pci_bus_id", "mig_uuid"],
+            Scope::Node(_) => &NODE_LABELS,
+            Scope::Gpu(_) | Scope::Evidence(_) => &GPU_LABELS,
+            Scope::Slice(_) => &SLICE_LABELS,
         };
         of_scope.iter().chain(self.labels).copied()
     }
@@ -76,25 +78,25 @@ impl<T: Number + Copy> Number for &T {
     }
 }
 
-/// Collects the series of one family.
+/// Writes the series of one family.
 pub struct Series<'a> {
     family: &'a Family,
-    /// The values of the scope's labels, for the series that are added next.
-    scope_labels: &'a [String],
-    pub metrics: Vec<Metric>,
+    /// The labels of the scope, for the series that are added next.
+    scope_labels: &'a SharedLabels,
+    writer: FamilyWriter<'a>,
 }
 
 impl<'a> Series<'a> {
-    pub fn new(family: &'a Family) -> Self {
+    pub fn new(family: &'a Family, writer: FamilyWriter<'a>) -> Self {
         Self {
             family,
-            scope_labels: &[],
-            metrics: Vec::new(),
+            scope_labels: SharedLabels::none(),
+            writer,
         }
     }
 
     /// Makes the series that are added next belong to one node, GPU or slice.
-    pub fn of(&mut self, scope_labels: &'a [String]) -> &mut Self {
+    pub fn of(&mut self, scope_labels: &'a SharedLabels) -> &mut Self {
         self.scope_labels = scope_labels;
         self
     }
@@ -106,11 +108,8 @@ impl<'a> Series<'a> {
             "{}",
             self.family.name
         );
-        let own_values = labels.iter().map(|label| label.to_string());
-        let values = self.scope_labels.iter().cloned().chain(own_values);
-        let pairs = self.family.all_labels().zip(values);
-        let metric = encoder::series(self.family.kind(), pairs, value.value());
-        self.metrics.push(metric);
+        let own = self.family.labels.iter().copied().zip(labels);
+        self.writer.add(self.scope_labels, own, value.value());
     }
 
     /// Adds a series only if its value was read. `value` is an option or a reading.

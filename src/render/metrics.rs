@@ -1,12 +1,11 @@
 //! The exposition and its reference page, both made from the catalogue.
 
-use std::fmt::Write;
-
-use prometheus::proto::Metric;
+use std::{fmt::Write, iter::zip};
 
 use super::{
-    catalogue, dcgm, encoder,
-    family::{Family, Scope, Series},
+    catalogue, dcgm,
+    encoder::{FamilyWriter, SharedLabels},
+    family::{Family, GPU_LABELS, NODE_LABELS, SLICE_LABELS, Scope, Series},
     text::or_empty,
 };
 use crate::model::{Gpu, Node, Slice, Snapshot};
@@ -14,28 +13,33 @@ use crate::model::{Gpu, Node, Slice, Snapshot};
 /// Prometheus 3 refuses a scrape without a content type that it knows.
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-/// All that has series of its own, each with the values of the labels that name it.
+/// With this much room from the start, the text is seldom copied to make it longer.
+const USUAL_BYTES_PER_GPU: usize = 12 * 1024;
+
+/// All that has series of its own, each with the labels that name it.
 struct Subjects<'a> {
     snapshot: &'a Snapshot,
-    nodes: Vec<(&'a Node, [String; 1])>,
-    gpus: Vec<(&'a Gpu, [String; 2])>,
-    slices: Vec<(&'a Slice, [String; 3])>,
+    nodes: Vec<(&'a Node, SharedLabels)>,
+    gpus: Vec<(&'a Gpu, SharedLabels)>,
+    slices: Vec<(&'a Slice, SharedLabels)>,
 }
 
 impl<'a> Subjects<'a> {
     fn new(snapshot: &'a Snapshot) -> Self {
-        let nodes = snapshot.sample.nodes().iter();
-        let nodes = nodes.map(|node| (node, [node.id.to_string()])).collect();
+        let mut nodes = Vec::new();
+        for node in snapshot.sample.nodes() {
+            nodes.push((node, SharedLabels::new(zip(NODE_LABELS, [node.id]))));
+        }
         let mut gpus = Vec::new();
         let mut slices = Vec::new();
         for gpu in &snapshot.gpus {
             let uuid = or_empty(gpu.identity.uuid.as_ref());
             let address = or_empty(gpu.identity.address);
             for slice in &gpu.slices {
-                let slice_uuid = slice.readings.uuid.to_string();
-                slices.push((slice, [uuid.clone(), address.clone(), slice_uuid]));
+                let values = [&uuid, &address, &slice.readings.uuid.0];
+                slices.push((slice, SharedLabels::new(zip(SLICE_LABELS, values))));
             }
-            gpus.push((gpu, [uuid, address]));
+            gpus.push((gpu, SharedLabels::new(zip(GPU_LABELS, [uuid, address]))));
         }
         Self {
             snapshot,
@@ -45,8 +49,10 @@ impl<'a> Subjects<'a> {
         }
     }
 
-    fn series_of(&self, family: &Family) -> Vec<Metric> {
-        let mut series = Series::new(family);
+    fn append(&self, text: &mut String, family: &Family) {
+        let name = family.full_name();
+        let writer = FamilyWriter::new(text, &name, family.help, family.kind());
+        let mut series = Series::new(family, writer);
         match family.scope {
             Scope::Machine(extract) => extract(self.snapshot, &mut series),
             Scope::Node(extract) => {
@@ -72,23 +78,14 @@ impl<'a> Subjects<'a> {
                 }
             }
         }
-        series.metrics
     }
 }
 
 pub fn render(snapshot: &Snapshot, dcgm: Option<&dcgm::Options>) -> String {
     let subjects = Subjects::new(snapshot);
-    // This is enough for a machine with one GPU, and saves growing from nothing in a dozen steps.
-    let mut text = String::with_capacity(16 * 1024);
+    let mut text = String::with_capacity(USUAL_BYTES_PER_GPU * (snapshot.gpus.len() + 1));
     for family in catalogue::families() {
-        let series = subjects.series_of(family);
-        encoder::append_family(
-            &mut text,
-            family.full_name(),
-            family.help,
-            family.kind(),
-            series,
-        );
+        subjects.append(&mut text, family);
     }
     if let Some(options) = dcgm {
         dcgm::append(&mut text, snapshot, options);

@@ -1,7 +1,5 @@
 //! Gives each field its series, with dcgm-exporter's labels in its order.
 
-use prometheus::proto::Metric;
-
 use super::{
     catalogue::FIELDS,
     device::Device,
@@ -10,7 +8,10 @@ use super::{
 };
 use crate::{
     model::{PciAddress, Scheduler, Snapshot, Workload},
-    render::{encoder, text::or_empty},
+    render::{
+        encoder::{FamilyWriter, SharedLabels},
+        text::or_empty,
+    },
 };
 
 pub struct Options {
@@ -23,7 +24,8 @@ type Labels = Vec<(&'static str, String)>;
 
 pub fn append(text: &mut String, snapshot: &Snapshot, options: &Options) {
     let devices: Vec<Device> = snapshot.gpus.iter().flat_map(Device::all_of).collect();
-    let of_devices: Vec<Labels> = devices.iter().map(device_labels).collect();
+    let spell = |device: &Device| SharedLabels::new(without_empty(&device_labels(device)));
+    let of_devices: Vec<SharedLabels> = devices.iter().map(spell).collect();
     let versions = snapshot.sample.driver.versions.as_ref();
     let driver = or_empty(versions.and_then(|versions| versions.driver.as_ref()));
     for field in FIELDS {
@@ -31,36 +33,47 @@ pub fn append(text: &mut String, snapshot: &Snapshot, options: &Options) {
         let has_same_name = |a: &Naming, b: &Naming| field.name(*a).name == field.name(*b).name;
         for namings in options.namings.chunk_by(has_same_name) {
             let of_machine = machine_labels(namings, &options.host, &driver);
-            let mut series = Vec::new();
-            for (device, of_device) in devices.iter().zip(&of_devices) {
-                series.extend(series_of(field, namings[0], device, of_device, &of_machine));
-            }
             let name = field.name(namings[0]);
             let help = match name.unit.name {
                 "" => format!("{}.", field.help),
                 unit => format!("{} ({unit}).", field.help),
             };
-            encoder::append_family(text, name.name.into(), &help, name.kind, series);
+            let mut writer = FamilyWriter::new(text, name.name, &help, name.kind);
+            for (device, of_device) in devices.iter().zip(&of_devices) {
+                add_series(
+                    &mut writer,
+                    field,
+                    namings[0],
+                    device,
+                    of_device,
+                    &of_machine,
+                );
+            }
         }
     }
 }
 
-fn series_of(
+fn without_empty(labels: &Labels) -> impl Iterator<Item = (&'static str, &String)> {
+    let filled = labels.iter().filter(|(_, value)| !value.is_empty());
+    filled.map(|(name, value)| (*name, value))
+}
+
+fn add_series(
+    writer: &mut FamilyWriter,
     field: &Field,
     naming: Naming,
     device: &Device,
-    of_device: &Labels,
+    of_device: &SharedLabels,
     of_machine: &Labels,
-) -> Vec<Metric> {
+) {
     let Some(value) = field.source.value(device) else {
-        return Vec::new();
+        return;
     };
     let mut holders: Vec<Option<&Workload>> = device.holders.iter().copied().map(Some).collect();
     if holders.is_empty() || (holders.len() > 1 && !field.source.is_repeated_for_each_holder()) {
         holders = vec![None];
     }
     let name = field.name(naming);
-    let mut series = Vec::new();
     for holder in holders {
         let mut attributes = holder.map(holder_labels).unwrap_or_default();
         if matches!(field.source, Source::LastXid)
@@ -70,13 +83,9 @@ fn series_of(
             attributes.push(("err_msg", xid_messages::message(code).into()));
         }
         attributes.sort();
-        let mut labels = of_device.clone();
-        labels.extend(of_machine.iter().cloned().chain(attributes));
-        labels.retain(|(_, value)| !value.is_empty());
-        let value = (name.unit.convert)(value);
-        series.push(encoder::series(name.kind, labels.into_iter(), value));
+        let labels = without_empty(of_machine).chain(without_empty(&attributes));
+        writer.add(of_device, labels, (name.unit.convert)(value));
     }
-    series
 }
 
 fn device_labels(device: &Device) -> Labels {
