@@ -1,7 +1,7 @@
 //! Runs one worker process, and turns what it does into events for the session.
 
 use std::{
-    io,
+    io, mem,
     os::{
         fd::OwnedFd,
         unix::{net::UnixStream as StdUnixStream, process::ExitStatusExt},
@@ -83,13 +83,21 @@ fn spawn() -> io::Result<(Child, UnixStream)> {
 
 /// Returns when the worker has closed its socket.
 async fn forward_reports(id: WorkerId, reader: ReadHalf<'_>, events: &Sender<Event>) {
-    let mut lines = BufReader::new(reader).lines();
-    while let Ok(Some(line)) = lines.next_line().await {
+    let mut reader = BufReader::new(reader);
+    let mut line = Vec::new();
+    let mut reports = Vec::new();
+    while reader.read_until(b'\n', &mut line).await.is_ok() {
         // A worker that dies in the middle of a line leaves one that cannot be parsed.
-        let Ok(report) = serde_json::from_str(&line) else {
-            return;
+        let Ok(report) = serde_json::from_slice(&line) else {
+            break;
         };
-        let _ = events.send(Event::Report(id, report)).await;
+        line.clear();
+        reports.push(report);
+        if !reader.buffer().contains(&b'\n') {
+            let _ = events
+                .send(Event::Reports(id, mem::take(&mut reports)))
+                .await;
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use itertools::Itertools;
 use topo_exporter::{
     assess::assess,
     model::{Answer, Binding, Bus, Claims, NvmlStatus, Sample, Snapshot, Versions},
@@ -162,7 +163,7 @@ impl World<'_> {
             }
             Happening::StartEnds(id) => self.end_start(id),
             Happening::RunTask(id, task) => self.run_task(id, task),
-            Happening::Pong(id) => self.step(Event::Report(id, Report::Pong)),
+            Happening::Pong(id) => self.step(Event::Reports(id, vec![Report::Pong])),
             Happening::Reap(id) => {
                 self.stopping_workers -= 1;
                 self.step(Event::Reaped(id));
@@ -247,7 +248,7 @@ impl World<'_> {
         worker.last_active = self.now;
         if self.history.driver_fault_at(worker.spawned_at) == Some(DriverFault::Mismatch) {
             let failure = Failure::new(NvmlStatus::DriverMismatch, "mismatch");
-            return self.step(Event::Report(id, Report::StartFailed(failure)));
+            return self.step(Event::Reports(id, vec![Report::StartFailed(failure)]));
         }
         if worker.list != self.list {
             self.list = worker.list.clone();
@@ -260,12 +261,12 @@ impl World<'_> {
             cuda: None,
         };
         let card_count = worker.list.len() as u32;
-        self.step(Event::Report(
+        self.step(Event::Reports(
             id,
-            Report::Started {
+            vec![Report::Started {
                 versions,
                 card_count,
-            },
+            }],
         ));
     }
 
@@ -289,15 +290,23 @@ impl World<'_> {
             }
             Next::Crashes(_) | Next::Ended => {}
         }
-        for report in reports {
-            match &report {
+        for report in &reports {
+            match report {
                 Report::Outdated(_) => self.record.surprises.push(self.now),
                 Report::Task(_, Progress::Learned(_)) => {
                     self.learned.insert(card);
                 }
                 _ => {}
             }
-            self.step(Event::Report(id, report));
+        }
+        // The socket may deliver the reports together or one by one.
+        let batch_size = if task.serial.is_multiple_of(2) {
+            1
+        } else {
+            usize::MAX
+        };
+        for batch in &reports.into_iter().chunks(batch_size) {
+            self.step(Event::Reports(id, batch.collect()));
         }
         if let Next::Crashes(death) = next {
             if self.have_crashed.insert(card) {

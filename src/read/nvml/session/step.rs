@@ -53,7 +53,11 @@ impl Session {
             Event::TryDeviceFiles(addresses) => self.try_device_files(addresses),
             Event::EndSample(plan) => self.end_sample(plan),
             Event::Shutdown => self.shut_down(),
-            Event::Report(worker, report) => self.apply_report(worker, report),
+            Event::Reports(worker, reports) => {
+                for report in reports {
+                    self.apply_report(worker, report);
+                }
+            }
             Event::SpawnFailed(worker, cause) => {
                 if self.workers.contains_key(&worker) {
                     let problem = format!("cannot start the worker: {cause}");
