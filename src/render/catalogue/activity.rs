@@ -29,7 +29,7 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_energy_joules_total",
         labels: &[],
-        help: "Energy used since the driver was loaded. Collector: counters.",
+        help: "Energy that the GPU has used since the driver was loaded. Collector: counters.",
         scope: Gpu(|_, gpu, series| {
             series.set(gpu.details.divided(Detail::EnergyMillijoules, 1e3));
         }),
@@ -43,8 +43,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_nvlink_errors_total",
         labels: &["error"],
-        help: "NVLink errors, summed over the links: crc, replay and recovery, or from Blackwell \
-               on receive and recovery. Collector: counters.",
+        help: "NVLink errors, summed over the GPU's links. The error is crc, replay or recovery; \
+               from Blackwell on, it is receive or recovery. Collector: counters.",
         scope: Gpu(|_, gpu, series| {
             for (error, detail) in NVLINK_ERRORS {
                 series.add_if(&[&error], gpu.details.get(detail));
@@ -54,8 +54,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_active_ratio",
         labels: &["unit"],
-        help: "How busy a unit was on average: graphics, sm, tensor, dram, fp64, fp32 or fp16. \
-               Collector: profiling.",
+        help: "How busy a part of the GPU was on average, from 0 to 1. The unit is graphics, sm, \
+               tensor, dram, fp64, fp32 or fp16. Collector: profiling.",
         scope: Gpu(|_, gpu, series| {
             for (unit, metric) in UNITS {
                 series.add_if(&[&unit], gpu.activity(metric));
@@ -65,7 +65,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "mig_active_ratio",
         labels: &["unit"],
-        help: "How busy a unit of the slice's GPU instance was on average. Collector: profiling.",
+        help: "Like topo_gpu_active_ratio, for the GPU instance that the MIG slice belongs to. \
+               Collector: profiling.",
         scope: Slice(|slice, series| {
             for (unit, metric) in UNITS {
                 series.add_if(&[&unit], slice.activity.get(&metric));
@@ -75,8 +76,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_occupancy_ratio",
         labels: &[],
-        help: "Active warps on average, as a share of the most that the SMs can hold. Collector: \
-               profiling.",
+        help: "Average SM occupancy: active warps, as a share of the most that the GPU's \
+               multiprocessors can hold. Collector: profiling.",
         scope: Gpu(|_, gpu, series| series.set(gpu.activity(ProfileMetric::Occupancy))),
     },
     Family {

@@ -17,13 +17,14 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpus",
         labels: &[],
-        help: "GPUs that are visible and not lost.",
+        help: "Number of GPUs that the exporter sees. Lost GPUs are not counted, nor are those \
+               hidden by --gpu.visible or CUDA_VISIBLE_DEVICES.",
         scope: Machine(|snapshot, series| series.set(snapshot.present_gpus())),
     },
     Family {
         name: "gpus_on_bus",
         labels: &[],
-        help: "NVIDIA GPUs on the PCI bus, visible or not.",
+        help: "Number of NVIDIA GPUs on the PCI bus, including those hidden from the exporter.",
         scope: Machine(|snapshot, series| {
             series.set(snapshot.sample.bus.as_ref().map(|bus| bus.gpus.len()));
         }),
@@ -37,8 +38,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_info",
         labels: &["index", "minor", "model", "serial", "numa_node", "cpulist"],
-        help: "A GPU and its local CPUs. The index is NVML's, and the minor is that of its device \
-               file.",
+        help: "A GPU's identity, with the NUMA node and CPUs nearest to it. The index is its \
+               number in nvidia-smi, and the minor is the N of its /dev/nvidiaN.",
         scope: Gpu(|_, gpu, series| {
             series.info(&[
                 &or_empty(gpu.index),
@@ -59,7 +60,7 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_memory_total_bytes",
         labels: &[],
-        help: "Memory of the GPU.",
+        help: "Total memory of the GPU.",
         scope: Gpu(|_, gpu, series| series.set(gpu.memory().map(|memory| memory.total_bytes))),
     },
     Family {
@@ -71,13 +72,13 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_memory_used_bytes",
         labels: &[],
-        help: "GPU memory in use, without what the driver reserves.",
+        help: "GPU memory in use, not counting the memory that the driver reserves.",
         scope: Gpu(|_, gpu, series| series.set(gpu.memory().map(|memory| memory.used_bytes))),
     },
     Family {
         name: "gpu_memory_reserved_bytes",
         labels: &[],
-        help: "GPU memory that the driver reserves. Absent before driver 510.",
+        help: "GPU memory that the driver reserves. Absent with drivers older than 510.",
         scope: Gpu(|_, gpu, series| {
             series.set(gpu.memory().and_then(|memory| memory.reserved_bytes))
         }),
@@ -85,14 +86,15 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_free",
         labels: &[],
-        help: "1 if the free share of the GPU's memory is above the threshold; 0 if not, or if it \
-               could not be read.",
+        help: "1 if the free share of the GPU's memory is above --gpu.free-threshold; 0 if it is \
+               not, or if the memory could not be read.",
         scope: Gpu(|_, gpu, series| series.add(&[], gpu.verdict.free)),
     },
     Family {
         name: "gpu_free_threshold_ratio",
         labels: &[],
-        help: "The threshold that this scrape used.",
+        help: "The share of a GPU's memory that must be free for topo_gpu_free to be 1. It comes \
+               from --gpu.free-threshold, or from the scrape's free_threshold parameter.",
         scope: Machine(|snapshot, series| series.add(&[], snapshot.policy.threshold.ratio())),
     },
     Family {
@@ -104,8 +106,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_state",
         labels: &["state"],
-        help: "1 for the GPU's state, and 0 for the others: faulty, disabled, busy, unknown, \
-               available.",
+        help: "1 for the GPU's current state, and 0 for the other states. The states are faulty, \
+               disabled, busy, unknown and available.",
         scope: Gpu(|_, gpu, series| {
             for state in State::VARIANTS {
                 series.add(&[state], gpu.verdict.state() == *state);
@@ -115,7 +117,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_unavailable_reason",
         labels: &["reason"],
-        help: "A reason why the GPU is not available, while it holds.",
+        help: "1 for each reason why the GPU cannot take a job. The series is absent while its \
+               reason does not apply.",
         scope: Gpu(|_, gpu, series| {
             for reason in gpu.verdict.reasons() {
                 series.info(&[&reason]);
@@ -125,8 +128,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_processes",
         labels: &[],
-        help: "Compute processes, with MPS clients, and without the MPS server, the desktop and \
-               ignored names.",
+        help: "Number of compute processes on the GPU, including MPS clients. The MPS server, \
+               desktop programs and the names in --gpu.ignore-processes are not counted.",
         scope: Gpu(|_, gpu, series| series.set(gpu.compute_processes)),
     },
 ];

@@ -14,9 +14,10 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "source_up",
         labels: &["source"],
-        help: "1 if a reader that is on read everything in time: cpu, numa, memory, cgroup, pci, \
-               gpu_nodes, rdma, xml, nvml, kernel_log, claims, users, slurm or kubernetes; and \
-               state, if the history could be both read and written.",
+        help: "1 if an enabled data source was read completely and in time. The sources are cpu, \
+               numa, memory, cgroup, pci, gpu_nodes, rdma, xml, nvml, kernel_log, claims, users, \
+               slurm, kubernetes and state. For state, 1 means that --state.dir could be both read \
+               and written.",
         scope: Machine(|snapshot, series| {
             for (source, health) in &snapshot.sample.sources {
                 series.add(&[source], health.problem.is_none());
@@ -26,7 +27,7 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "source_duration_seconds",
         labels: &["source"],
-        help: "How long the reader took.",
+        help: "How long it took to read the data source.",
         scope: Machine(|snapshot, series| {
             for (source, health) in &snapshot.sample.sources {
                 series.add(&[source], health.duration.as_secs_f64());
@@ -36,8 +37,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "nvml_status",
         labels: &["status"],
-        help: "1 for the driver's status, and 0 for the others: ok, starting, no_driver, \
-               driver_mismatch, denied, hung, failed.",
+        help: "1 for the current status of NVIDIA's driver, and 0 for the other statuses. They are \
+               ok, starting, no_driver, driver_mismatch, denied, hung and failed.",
         scope: Machine(|snapshot, series| {
             for status in NvmlStatus::VARIANTS {
                 series.add(&[status], snapshot.nvml_status == *status);
@@ -47,7 +48,7 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "driver_info",
         labels: &["driver_version", "cuda_version"],
-        help: "NVIDIA's driver, and the newest CUDA that it supports.",
+        help: "The version of NVIDIA's driver, and the newest CUDA version that it supports.",
         scope: Machine(|snapshot, series| {
             if let Some(versions) = &snapshot.sample.driver.versions {
                 let driver = or_empty(versions.driver.as_ref());

@@ -18,15 +18,16 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_healthy",
         labels: &[],
-        help: "1 if the GPU was read and is neither faulty nor degraded, whoever uses it. Absent \
-               for a card of another driver.",
+        help: "1 if the GPU could be read and is neither faulty nor degraded. A busy GPU can be \
+               healthy. Absent for a GPU that is bound to another driver, such as vfio-pci.",
         scope: Gpu(|_, gpu, series| series.set(gpu.verdict.is_healthy())),
     },
     Family {
         name: "gpu_degraded_reason",
         labels: &["reason"],
-        help: "A reason why a job would run slowly or at risk, while it holds: nvlink, pcie_width, \
-               thermal, power_brake, ecc, nic or fabric.",
+        help: "1 for each reason why a job on the GPU would run slowly or at risk: nvlink, \
+               pcie_width, thermal, power_brake, ecc, nic or fabric. The series is absent while \
+               its reason does not apply.",
         scope: Gpu(|_, gpu, series| {
             for degradation in gpu.verdict.degradations() {
                 series.info(&[&degradation]);
@@ -47,8 +48,9 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_faults_total",
         labels: &[],
-        help: "How often the GPU has turned faulty, as far as the exporter remembers. A \
-               fabric that comes up within 10 minutes of the driver does not count.",
+        help: "Number of times that the GPU has become faulty. With --state.dir, the count \
+               survives restarts. Waiting up to 10 minutes for the NVLink fabric after the driver \
+               loads does not count.",
         scope: Gpu(|_, gpu, series| series.add(&[], gpu.faults.count)),
     },
     Family {
@@ -62,8 +64,9 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_xid_errors_total",
         labels: &["xid"],
-        help: "Xids by code, from NVML's events and the kernel log. With the log or a state \
-               folder, this includes those of this boot from before the exporter started.",
+        help: "Xid errors of the GPU by code, from NVML's events and the kernel log. If the kernel \
+               log or --state.dir can be read, this includes errors of this boot from before the \
+               exporter started.",
         scope: Gpu(|_, gpu, series| {
             for (code, tally) in &gpu.xids {
                 series.add(&[code], tally.count);
@@ -73,7 +76,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_xid_last_timestamp_seconds",
         labels: &["xid"],
-        help: "When that Xid last came. Use it for the first one, which increase() misses.",
+        help: "When the GPU last reported this Xid. Use it to catch the first error of a code, \
+               which increase() on topo_gpu_xid_errors_total misses.",
         scope: Gpu(|_, gpu, series| {
             for (code, tally) in &gpu.xids {
                 series.add(&[code], unix_seconds(tally.last.timestamp));
@@ -83,8 +87,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "nvswitch_sxid_errors_total",
         labels: &["switch_pci_bus_id", "sxid", "severity"],
-        help: "An NVSwitch's errors in the kernel log of this boot. The severity is fatal, \
-               non_fatal, correctable or unknown.",
+        help: "SXid errors that an NVSwitch has written to the kernel log since boot. The severity \
+               is fatal, non_fatal, correctable or unknown.",
         scope: Machine(|snapshot, series| {
             for (device, code, tally) in snapshot.xids.iter() {
                 if let XidDevice::Switch(address, severity) = device {
@@ -96,15 +100,16 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_nvlinks_expected",
         labels: &[],
-        help: "NVLinks that should be up: the most that the GPU has had, or that one of its model \
-               has to the machine's switches.",
+        help: "Number of NVLinks that should be up. It is the most that this GPU has been seen \
+               with, or the most that a GPU of the same model has to this machine's NVSwitches.",
         scope: Gpu(|_, gpu, series| series.set(gpu.expected.nvlinks)),
     },
     Family {
         name: "gpu_fabric_info",
         labels: &["cluster_uuid", "clique_id"],
-        help: "The NVLink domain that the GPU has joined. GPUs with the same two labels can reach \
-               each other. Absent where the fabric has no cluster UUID, as on a lone HGX board.",
+        help: "The NVLink domain that the GPU has joined. GPUs with the same cluster_uuid and \
+               clique_id can reach each other over NVLink. Absent if the fabric has no cluster \
+               UUID, as on a single HGX board.",
         scope: Evidence(|evidence, series| {
             if let Ok(fabric) = &evidence.fabric
                 && fabric.state == FabricState::Joined
@@ -117,7 +122,7 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "nic_port_up",
         labels: &["nic", "port"],
-        help: "1 if an RDMA port that is nearest to a GPU is active.",
+        help: "1 if the RDMA port is active. Only the NICs nearest to a GPU are reported.",
         scope: Machine(|snapshot, series| {
             for (number, port) in nearest_ports(snapshot) {
                 series.add(&[&port.nic_name, number], port.is_active);
@@ -127,7 +132,7 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "nic_port_rate_bytes_per_second",
         labels: &["nic", "port"],
-        help: "The rate of such a port, while it is active.",
+        help: "Link speed of an RDMA port near a GPU. Absent while the port is not active.",
         scope: Machine(|snapshot, series| {
             for (number, port) in nearest_ports(snapshot) {
                 series.add_if(&[&port.nic_name, number], port.bytes_per_second);

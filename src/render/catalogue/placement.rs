@@ -25,7 +25,7 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "mig_memory_total_bytes",
         labels: &[],
-        help: "Memory of the slice.",
+        help: "Total memory of the MIG slice.",
         scope: Slice(|slice, series| {
             let memory = slice.readings.usage.memory.as_ref();
             series.set(memory.map(|memory| memory.total_bytes));
@@ -34,7 +34,7 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "mig_memory_free_bytes",
         labels: &[],
-        help: "Memory of the slice that can be allocated.",
+        help: "Memory of the MIG slice that can be allocated.",
         scope: Slice(|slice, series| {
             let memory = slice.readings.usage.memory.as_ref();
             series.set(memory.map(|memory| memory.free_bytes));
@@ -43,20 +43,21 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "mig_free",
         labels: &[],
-        help: "1 if the free share of the slice's memory is above the threshold.",
+        help: "1 if the free share of the MIG slice's memory is above --gpu.free-threshold.",
         scope: Slice(|slice, series| series.add(&[], slice.verdict.free)),
     },
     Family {
         name: "mig_available",
         labels: &[],
-        help: "1 if the slice can take a job now.",
+        help: "1 if the MIG slice can take a job now.",
         scope: Slice(|slice, series| series.add(&[], slice.verdict.is_available())),
     },
     Family {
         name: "gpu_link_info",
         labels: &["peer_pci_bus_id", "link"],
-        help: "The path to another GPU, in both directions: NV with the number of links, PIX, \
-               PXB, PHB, NODE or SYS.",
+        help: "How the GPU is connected to another GPU, in the terms of nvidia-smi topo: NV with \
+               the number of NVLinks, PIX, PXB, PHB, NODE or SYS. Each pair of GPUs has a series \
+               for each direction.",
         scope: Gpu(|snapshot, gpu, series| {
             for (peer, link) in snapshot.paths(gpu) {
                 series.info(&[&peer, &link]);
@@ -66,7 +67,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_nic_info",
         labels: &["nic", "nic_pci_bus_id", "link"],
-        help: "The GPU's nearest NICs; RDMA ones, where the machine has any.",
+        help: "The NICs nearest to the GPU. If the machine has RDMA NICs, only those are \
+               considered.",
         scope: Gpu(|_, gpu, series| {
             for nic in &gpu.nics {
                 series.info(&[&or_empty(nic.name.as_ref()), &nic.address, &nic.link]);
@@ -76,8 +78,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_largest_available_group",
         labels: &["scope"],
-        help: "The most available GPUs with NVLink between every two (nvlink), or on one node \
-               (numa_node).",
+        help: "Size of the largest group of available GPUs in which every pair is connected by \
+               NVLink (scope nvlink), or which are all on one NUMA node (scope numa_node).",
         scope: Machine(|snapshot, series| {
             if snapshot.present_gpus().is_some() {
                 let groups = select::largest_groups(snapshot);
@@ -89,8 +91,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "accelerator_info",
         labels: &["pci_bus_id", "vendor", "numa_node", "cpulist"],
-        help: "A card outside NVML and its local CPUs. The vendor is amd, intel, nvidia or a PCI \
-               vendor id.",
+        help: "An accelerator that NVIDIA's NVML does not manage, with the NUMA node and CPUs \
+               nearest to it. The vendor is amd, intel, nvidia or a PCI vendor id.",
         scope: Machine(|snapshot, series| {
             for card in &snapshot.accelerators {
                 let node = or_empty(card.locality.node);
@@ -108,8 +110,9 @@ pub const FAMILIES: &[Family] = &[
             "workload",
             "workload_container",
         ],
-        help: "A workload that holds the GPU or a slice: a pod (kubernetes), or a job id with its \
-               user as the namespace (slurm).",
+        help: "A Kubernetes pod or Slurm job to which the GPU, or one of its MIG slices, is \
+               allocated. For Slurm, workload is the job id and workload_namespace is the job's \
+               user.",
         scope: Gpu(|_, gpu, series| {
             add_workloads(series, "", &gpu.holders.workloads);
             for slice in &gpu.slices {
@@ -120,8 +123,9 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_owner_memory_bytes",
         labels: &["user"],
-        help: "GPU memory by user. The user is empty for processes that cannot be seen, and \
-               (others) past the largest 32.",
+        help: "GPU memory that each user's processes hold, with --owners=users. The user is empty \
+               for processes that the exporter cannot see. Users beyond the 32 largest are summed \
+               as (others).",
         scope: Gpu(|_, gpu, series| {
             for (user, bytes) in &gpu.owners {
                 series.add(&[user], bytes);

@@ -12,7 +12,7 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_utilization_ratio",
         labels: &[],
-        help: "The share of the driver's last sampling period in which a kernel ran.",
+        help: "The share of the driver's last sampling period in which the GPU was running work.",
         scope: Gpu(|_, gpu, series| {
             series.set(gpu.utilization_ratio());
         }),
@@ -78,13 +78,13 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_power_watts",
         labels: &[],
-        help: "Power draw.",
+        help: "Power that the GPU draws.",
         scope: Gpu(|_, gpu, series| series.set(gpu.power_watts())),
     },
     Family {
         name: "gpu_power_limit_watts",
         labels: &[],
-        help: "The enforced power limit.",
+        help: "The power limit that is enforced on the GPU.",
         scope: Gpu(|_, gpu, series| {
             series.set(gpu.details.divided(Detail::PowerLimitMilliwatts, 1e3));
         }),
@@ -116,7 +116,7 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_pcie_generation",
         labels: &[],
-        help: "PCIe generation in use. An idle link drops to 1.",
+        help: "PCIe generation in use. An idle GPU drops to generation 1 to save power.",
         scope: Gpu(|_, gpu, series| series.set(gpu.details.get(Detail::PcieGeneration))),
     },
     Family {
@@ -138,8 +138,8 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_recovery_action_info",
         labels: &["action"],
-        help: "What the driver asks for: none, gpu_reset, node_reboot, drain_p2p, \
-               drain_and_reset, recover_imex_domain or other.",
+        help: "The recovery action that the driver requests for the GPU: none, gpu_reset, \
+               node_reboot, drain_p2p, drain_and_reset, recover_imex_domain or other.",
         scope: Evidence(|evidence, series| {
             if let Ok(action) = &evidence.recovery_action {
                 series.info(&[action]);
@@ -149,9 +149,10 @@ pub const FAMILIES: &[Family] = &[
     Family {
         name: "gpu_throttle_reason",
         labels: &["reason"],
-        help: "A reason why clocks are held down, while it holds: application_clocks, \
+        help: "1 for each reason why the GPU's clocks are throttled: application_clocks, \
                sw_power_cap, hw_slowdown, sync_boost, sw_thermal_slowdown, hw_thermal_slowdown, \
-               hw_power_brake or display_clocks.",
+               hw_power_brake or display_clocks. The series is absent while its reason does not \
+               apply.",
         scope: Gpu(|_, gpu, series| {
             let bits = gpu.details.get(Detail::ThrottleBits).unwrap_or(0);
             for (bit, reason) in THROTTLE_REASONS {

@@ -11,18 +11,19 @@ pub fn reference() -> String {
     let mut page = String::from(
         "# dcgm-exporter's fields\n\n\
          <!-- Generated from src/render/dcgm/catalogue.rs by `make docs`. -->\n\n\
-         `--metrics.dcgm` serves these. They are all of dcgm-exporter's default fields, and those \
-         that sites most often add.\n\
-         [Moving from dcgm-exporter](dcgm.md) has the steps, the labels and the differences. \
-         A field is a gauge unless it says otherwise.\n\n\
-         | 4.8 | 4.9 | Meaning | On a GPU instance | On a shared device | Our own series |\n\
+         `--metrics.dcgm` adds these fields to the metrics. They are all of dcgm-exporter's \
+         default fields, and those that sites most often add.\n\
+         [Moving from dcgm-exporter](dcgm.md) explains the labels and the differences. \
+         A field is a gauge unless it is marked as a counter.\n\n\
+         | Name in 4.8 | Name in 4.9 | Meaning | On a MIG instance | On a shared GPU \
+         | Equivalent metric |\n\
          |---|---|---|---|---|---|\n",
     );
     for field in FIELDS {
         let when_shared = if field.source.is_repeated_for_each_holder() {
-            "For each holder"
+            "One series for each pod or job"
         } else {
-            "Once"
+            "One series"
         };
         page += &format!(
             "| {} | {} | {} | {} | {when_shared} | `{}` |\n",
@@ -53,9 +54,9 @@ fn on_instance(source: &Source) -> &'static str {
     match source {
         Source::Utilization(_) => "Absent",
         Source::Profile(metric) if metric.is_traffic() => "Absent",
-        Source::Profile(_) | Source::Memory(_) => "Its own",
+        Source::Profile(_) | Source::Memory(_) => "The instance's value",
         Source::OfCard(_) | Source::RemappedRows(_) | Source::Licence | Source::LastXid => {
-            "The card's"
+            "The whole GPU's value"
         }
     }
 }
