@@ -1,6 +1,6 @@
 # For GKE Standard nodes whose driver GKE installs.
 
-# GKE hands the driver only to pods that request a GPU, so this one takes it from the node.
+# GKE gives the driver only to pods that request a GPU, so the exporter mounts it from the node.
 privilege: full
 hostDriver:
   path: /home/kubernetes/bin/nvidia

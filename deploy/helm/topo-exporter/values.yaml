@@ -1,73 +1,87 @@
 image:
   # Required: where you pushed the image that deploy/Containerfile builds.
   repository: ""
-  # The chart's appVersion if empty. To pin a digest, write TAG@sha256:DIGEST.
+  # Defaults to the chart's appVersion. To pin a digest, write TAG@sha256:DIGEST.
   tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
 nameOverride: ""
 fullnameOverride: ""
-# Labels for every object.
+# Labels to add to every object that the chart creates.
 commonLabels: {}
 
-# The exporter's settings. Every flag has a variable: --gpu.expected=8 is TOPO_GPU_EXPECTED: 8.
+# The exporter's settings, as environment variables. Every flag has one: for --gpu.expected=8, write
+# TOPO_GPU_EXPECTED: 8.
 env: {}
 
 metrics:
-  # Adds dcgm-exporter's series, under the names of its release "4.8", of "4.9", or of both.
+  # Also serves dcgm-exporter's metrics. Choose "4.8" or "4.9" for the metric names of that
+  # dcgm-exporter release, or "both".
   dcgm: ""
 
-# Asks the kubelet which pod holds each GPU. Its socket needs uid 0; without this the exporter runs as 65534.
+# Asks the kubelet which pod holds each GPU. Only root can open the kubelet's socket, so this runs
+# the exporter as uid 0. So do quarantine, kernelLog and privilege: full. Without any
+# of the four, it runs as uid 65534.
 podAttribution:
   enabled: true
   # The node's folder that holds the pod-resources socket.
   socketDir: /var/lib/kubelet/pod-resources
 
-# Keeps the cards and faults that it has seen on the node, so that a new pod still knows of a lost card.
+# Stores the GPUs and faults that the exporter has seen in a folder on the node, so that a new pod
+# still reports a GPU that has disappeared.
 state:
-  # If null, it is on when the pod runs as uid 0. As 65534, it needs a folder that this uid may write.
+  # If null, this is enabled when the pod runs as uid 0. To enable it for uid 65534, make hostPath
+  # writable by that uid.
   enabled: null
   hostPath: /var/lib/topo-exporter
 
-# Reads Xids and NVSwitch errors from the node's /dev/kmsg, which only a privileged container can open.
+# Reads Xid and NVSwitch errors from the node's /dev/kmsg, which only a privileged container can
+# open.
 kernelLog:
   enabled: false
 
 # Taints a node while it has a faulty GPU. This needs Node Feature Discovery, with its taints enabled.
 quarantine:
   enabled: false
-  # The taint ends once every card has been sound for this long.
+  # The taint is removed once every GPU has been readable and not faulty for this long.
   recoverAfter: 30m
   # The node's folder from which Node Feature Discovery reads feature files.
   featuresDir: /etc/kubernetes/node-feature-discovery/features.d
 
-# The runtime class that injects NVIDIA's driver, where the default runtime does not.
+# The runtime class that injects NVIDIA's driver into the container. Set it if the default runtime
+# does not do that.
 runtimeClassName: ""
 
-# none: no capabilities. mig: SYS_ADMIN, which NVIDIA's runtime demands for reading MIG slices in its legacy mode. full: a privileged container.
+# The container's privileges.
+# none: no capabilities.
+# mig: SYS_ADMIN, which NVIDIA's runtime in its legacy mode requires for reading MIG slices.
+# full: a privileged container.
 privilege: none
 
-# Takes the driver and /dev from the node, where no runtime injects them. Needs privilege: full.
+# Mounts NVIDIA's driver and /dev from the node, for clusters where no runtime injects them. This
+# needs privilege: full.
 hostDriver:
-  # A folder of the node.
+  # The folder on the node in which the driver is installed.
   path: ""
-  # NVML, relative to that folder.
+  # The path of the NVML library, relative to that folder.
   library: lib64/libnvidia-ml.so.1
 
 webConfig:
-  # A Secret with the key web-config.yml, and a key for each file that it names.
+  # The Secret that turns on TLS or passwords. It needs the key web-config.yml, and a key for each
+  # file that web-config.yml names.
   secretName: ""
-  # Whether that file turns TLS on. The probes and the PodMonitor then use HTTPS.
+  # Set this if web-config.yml turns TLS on. The probes and the PodMonitor then use HTTPS.
   tls: false
 
-# The exporter needs no permission. An account of its own is for policies that name one, such as OpenShift's.
+# The exporter needs no Kubernetes permissions. Create a service account only if a policy has to
+# name one, as OpenShift's do.
 serviceAccount:
   create: false
   name: ""
   annotations: {}
 
-# The ServiceMonitor turns this on too.
+# A Service for the exporter's pods. It is also created if serviceMonitor is enabled.
 service:
   enabled: false
   type: ClusterIP
@@ -75,14 +89,16 @@ service:
   labels: {}
   annotations: {}
 
-# Allows connections only to the exporter's port, and none from the exporter.
+# Allows incoming connections only to the exporter's port, and no outgoing connections.
 networkPolicy:
   enabled: false
-  # Who may connect, as in an ingress rule. If empty, everyone may.
+  # Who may connect, written like the `from` of an ingress rule. If it is empty, everyone may.
   from: []
 
-# These three need the Prometheus Operator, and their labels must match your Prometheus's selectors. Enable one monitor.
-# A monitor's other keys are as in its endpoint. The relabelings come after the chart's own.
+# podMonitor, serviceMonitor and prometheusRule need the Prometheus Operator, and their labels must
+# match your Prometheus's selectors. Enable only one of the two monitors.
+# A monitor's keys from interval on are those of the Operator's scrape endpoint. Your relabelings
+# are applied after the chart's own.
 podMonitor:
   enabled: false
   labels: {}
@@ -106,33 +122,34 @@ serviceMonitor:
 prometheusRule:
   enabled: false
   labels: {}
-  # Labels for every alert.
+  # Labels to add to every alert.
   additionalRuleLabels: {}
-  # Alerts to leave out, as in TopoNoGpuAvailable: true.
+  # Alerts to leave out, by name. For example, TopoNoGpuAvailable: true.
   disabled: {}
-  # The URL of your copy of the repository, which is put before each runbook_url.
+  # The URL of your copy of this repository. Each alert's runbook_url is appended to it.
   runbookUrl: ""
 
-# One ConfigMap for each dashboard, for Grafana's sidecar.
+# Creates one ConfigMap for each dashboard, for Grafana's sidecar to load.
 dashboards:
   enabled: false
-  # The release's namespace if empty.
+  # Defaults to the release's namespace.
   namespace: ""
   labels:
     grafana_dashboard: "1"
   annotations: {}
 
-# The rest are as in a pod.
+# The remaining values have their usual meaning in a pod or DaemonSet.
 resources:
   requests:
     cpu: 10m
     memory: 48Mi
   limits:
     cpu: 500m
-    # A card that hangs or crashes is read by a process of its own, with its own copy of NVML.
+    # This leaves room for failures: each GPU that hangs or crashes is read by a separate process,
+    # which loads its own copy of NVML.
     memory: 512Mi
 tolerations:
-  # A node that is tainted to keep jobs off it is the one to watch.
+  # Tolerate every taint, so that nodes which are tainted to keep jobs away are still monitored.
   - operator: Exists
 nodeSelector:
   kubernetes.io/os: linux
@@ -142,9 +159,10 @@ podLabels: {}
 podAnnotations: {}
 updateStrategy:
   rollingUpdate:
-    # With the default of 1, one node whose driver stops the pod would stall the fleet's upgrade.
+    # With Kubernetes's default of 1, a single node on which a broken driver keeps the pod from
+    # starting would stall the whole rollout.
     maxUnavailable: 25%
-# Each key of these two replaces the chart's own, and null removes it.
+# Each key that you set in these two replaces the chart's own value. Set a key to null to remove it.
 podSecurityContext: {}
 securityContext: {}
 extraArgs: []
