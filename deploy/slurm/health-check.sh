@@ -26,7 +26,7 @@ check() {
         # The remedy comes first, because sinfo cuts a reason short.
         problem="${remedy:-inspect}: $line"
         ;;
-    124 | 137) problem='inspect: the check of the GPUs did not end in time' ;;
+    124 | 137) problem='inspect: topo-exporter check timed out' ;;
     *) problem="inspect: the GPUs cannot be checked: $(printf '%s\n' "${output#topo-exporter: }" | head -n 1)" ;;
     esac
     return 1

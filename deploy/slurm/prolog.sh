@@ -85,5 +85,5 @@ record() (
         mv "$draft" "$folder/$SLURM_JOB_ID"
 )
 
-record || echo "topo-exporter: cannot record job ${SLURM_JOB_ID:-} in $folder" >&2
+record || echo "topo-exporter: cannot record the GPUs of job ${SLURM_JOB_ID:-} in $folder" >&2
 exit 0

@@ -30,7 +30,8 @@ impl Holder {
     pub fn of(pid: u32) -> anyhow::Result<Self> {
         let start_time = start_time(pid).ok().flatten();
         Ok(Self {
-            start_time: start_time.with_context(|| format!("no process {pid} can be seen"))?,
+            start_time: start_time
+                .with_context(|| format!("no process with PID {pid} can be seen"))?,
             boot_id: boot_id().context("cannot read the boot id")?,
             pid_namespace: pid_namespace().context("cannot read /proc/self/ns/pid")?,
             pid,

@@ -70,7 +70,8 @@ impl Folder {
 
     fn failure(&self) -> String {
         format!(
-            "cannot claim in --claims.dir {}, which must be a real folder with mode 1777",
+            "cannot claim GPUs in --claims.dir {}, which must be a folder with mode 1777 and not a \
+             symbolic link",
             self.path.display()
         )
     }
@@ -90,7 +91,10 @@ impl Folder {
                     sleep(TURN_RETRY_INTERVAL).await
                 }
                 Err(TryLockError::WouldBlock) => {
-                    bail!("another process keeps {} locked", self.path.display())
+                    bail!(
+                        "another process keeps --claims.dir {} locked",
+                        self.path.display()
+                    )
                 }
                 Err(TryLockError::Error(error)) => {
                     return Err(error).with_context(|| self.failure());

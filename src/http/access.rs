@@ -46,7 +46,7 @@ impl Denial {
             ([(header::CONNECTION, "close")], error).into_response()
         };
         match self {
-            Self::NoTls => forbidden("TLS is needed"),
+            Self::NoTls => forbidden("this server requires HTTPS"),
             Self::NoCertificate => forbidden("a client certificate is needed"),
             Self::BadCredentials => {
                 let message = "a user and password are needed";

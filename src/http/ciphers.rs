@@ -36,7 +36,7 @@ pub fn allowed(
     }
     ensure!(
         !suites.is_empty(),
-        "none of them is implemented; name an ECDHE suite with GCM or CHACHA20"
+        "none of them is supported; list an ECDHE suite with GCM or CHACHA20"
     );
     if !suites.iter().any(is_tls13) {
         suites.extend(available.iter().copied().filter(is_tls13));

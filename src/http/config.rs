@@ -89,7 +89,7 @@ impl WebConfig {
 fn parse_users(entries: Mapping) -> anyhow::Result<BTreeMap<String, String>> {
     let mut users = BTreeMap::new();
     for (name, hash) in entries {
-        let name = user_name(&name).context("a name is not text")?;
+        let name = user_name(&name).context("a user name is not a string")?;
         let hash = hash.as_str().unwrap_or_default().trim();
         ensure!(
             is_bcrypt_hash(hash),
@@ -119,7 +119,7 @@ fn parse_headers(section: HttpSection) -> anyhow::Result<HeaderMap> {
     for (name, value) in section.headers {
         let value: HeaderValue = value
             .parse()
-            .with_context(|| format!("the value of {name:?}"))?;
+            .with_context(|| format!("the value of the header {name:?} is not valid"))?;
         match name.parse::<HeaderName>() {
             Ok(name) if ALLOWED_HEADERS.contains(&name.as_str()) => headers.append(name, value),
             _ => bail!("the header {name:?} cannot be set"),

@@ -18,7 +18,7 @@ const BYTE_ORDER_MARK: char = '\u{feff}';
 
 /// The file was not read, because another thread is still trying to read the same version of it.
 #[derive(Debug, thiserror::Error)]
-#[error("an earlier read has not returned")]
+#[error("an earlier read of this file is still blocked")]
 pub struct StillBlocked;
 
 /// Tells a file from one that has replaced it, and from itself after a change.

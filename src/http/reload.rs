@@ -44,7 +44,7 @@ impl LiveConfig {
             let _ = sender.send(Load::new(&thread_path, Files::for_first_load()));
         })?;
         let Ok(load) = receiver.recv_timeout(FIRST_LOAD_TIMEOUT) else {
-            bail!("reading it or its certificates takes more than {FIRST_LOAD_TIMEOUT:?}");
+            bail!("reading the file or its certificates took more than {FIRST_LOAD_TIMEOUT:?}");
         };
         let config = load.config?;
         if config.tls.is_none() && config.users.is_empty() {
@@ -191,7 +191,7 @@ impl Reloader {
         let until = Instant::now() + length;
         self.pause = Some(Pause { until, length });
         self.warn_once(&format!(
-            "reading its files takes more than {CHECK_TIMEOUT:?}"
+            "reading --web.config.file or its certificates took more than {CHECK_TIMEOUT:?}"
         ));
     }
 
@@ -260,7 +260,7 @@ fn spawn_thread(work: impl FnOnce() + Send + 'static) -> anyhow::Result<()> {
     thread::Builder::new()
         .name("topo-web-config".into())
         .spawn(work)
-        .context("cannot start a thread to read it")?;
+        .context("cannot start a thread to read the web configuration")?;
     Ok(())
 }
 

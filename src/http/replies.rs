@@ -14,7 +14,7 @@ pub fn json(status: StatusCode, document: String) -> Response {
 
 /// Returns the response to a request that has to give up its connection for another.
 pub fn overloaded(path: &str) -> Response {
-    let message = "too many requests are waiting for a sample";
+    let message = "too many requests are waiting for the machine to be read; try again";
     let headers = [(header::RETRY_AFTER, "1"), (header::CONNECTION, "close")];
     (
         headers,

@@ -157,7 +157,7 @@ async fn get_pick(State(app): State<Arc<App>>, uri: Uri, headers: HeaderMap) -> 
     let gpus = parameters::query(&uri, "gpus", Wanted::parse_gpus)?;
     let min_free_bytes = parameters::query(&uri, "min_free", Wanted::parse_size)?;
     let Some(gpus) = gpus else {
-        let hint = "say how many, as in ?gpus=2";
+        let hint = "the number of GPUs is required, as in ?gpus=2";
         return Err(BadParameter::new(&uri, "gpus", hint));
     };
     let wanted = Wanted {

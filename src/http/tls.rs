@@ -100,7 +100,7 @@ impl TlsSection {
             .with_protocol_versions(&versions)?
             .with_client_cert_verifier(verifier)
             .with_single_cert(chain, key)
-            .context("cert and key")?;
+            .context("cert and key are not a usable pair")?;
         Ok(Tls {
             server_config,
             needs_certificate: client_auth == ClientAuth::Required,

@@ -65,8 +65,9 @@ impl Cause {
 const RESET_THE_CARD: &str = "Drain the card and run `nvidia-smi --gpu-reset`.";
 const REPLACE_THE_CARD: &str = "Drain the card, and have it replaced.";
 const RESTART_THE_FABRIC: &str =
-    "Start or restart nvidia-fabricmanager, in the driver's version, and read its log.";
-const COMPARE_IF_IT_LASTS: &str = "If it lasts longer than one scrape, compare with `nvidia-smi`.";
+    "Start or restart nvidia-fabricmanager, and read its log. Its version must match the driver's.";
+const COMPARE_IF_IT_LASTS: &str =
+    "If this lasts longer than one scrape, check whether `nvidia-smi` can read the card.";
 
 causes! {
     Lost: Unavailable(Reason::Lost), Some(Reboot),
@@ -83,7 +84,7 @@ causes! {
         "The driver asks for a reboot of the node.",
         "Drain and reboot the node.";
     OtherRecoveryRequested: Unavailable(Reason::ResetRequired), Some(Inspect),
-        "The driver asks for a kind of recovery that is newer than this exporter.",
+        "The driver asks for a recovery action that this version of the exporter does not know.",
         "See the recovery action in `nvidia-smi --query`.";
     RemapFailed: Unavailable(Reason::MemoryFault), Some(Replace),
         "A bad row of the card's memory could not be remapped.",
@@ -92,7 +93,7 @@ causes! {
         "The card's SRAM has had more uncorrectable errors than NVIDIA allows.",
         REPLACE_THE_CARD;
     RemapPending: Unavailable(Reason::MemoryFault), Some(Reset),
-        "A bad row or page of the card's memory stays in use until the next reset.",
+        "The card has bad memory, which it will take out of use only at its next reset.",
         RESET_THE_CARD;
     FatalXid: Unavailable(Reason::Xid), Some(Reset),
         "The driver has reported a fatal error on the card.",
@@ -121,19 +122,19 @@ causes! {
         "Power the node off, and check the card's cables.";
     InterruptFault: Unavailable(Reason::Hardware), Some(Inspect),
         "The driver reports a fault with the card's interrupts.",
-        "Look at the kernel log, and at the interrupt settings of the firmware.";
+        "Check the kernel log, and the interrupt settings in the machine's firmware.";
     Prohibited: Unavailable(Reason::Prohibited), None,
         "The card's compute mode prohibits jobs.",
         "If that is not on purpose, run `nvidia-smi --compute-mode=DEFAULT`.";
     Split: Unavailable(Reason::Mig), None,
         "The card is in MIG mode.",
-        "Use one of its slices, or turn MIG off.";
+        "Use one of its MIG slices, or turn MIG off.";
     Passthrough: Unavailable(Reason::Passthrough), None,
-        "The card is set aside for a virtual machine.",
+        "The card is bound to a VFIO driver, for passthrough to a virtual machine.",
         "If that is not on purpose, bind it to the nvidia driver.";
     OtherDriver: Unavailable(Reason::OtherDriver), None,
         "The card is bound to another driver, such as nouveau.",
-        "If that is not on purpose, block that driver.";
+        "If that is not on purpose, blacklist that driver's kernel module.";
     Unlicensed: Unavailable(Reason::Unlicensed), None,
         "The virtual GPU has no licence.",
         "Check nvidia-gridd and its licence server.";
@@ -147,17 +148,17 @@ causes! {
         "Compute processes are running on the card.",
         "Wait, or raise --gpu.max-processes where jobs share cards.";
     Exclusive: Unavailable(Reason::Exclusive), None,
-        "A process holds the card in exclusive mode.",
-        "Wait for that process.";
+        "The card is in exclusive compute mode, and a process is using it.",
+        "Wait for that process to end.";
     HiddenJob: Unavailable(Reason::UnattributedMemory), None,
-        "A process that cannot be seen from here uses the card's memory.",
-        "To see it, give the exporter the host's PID namespace.";
+        "The card's memory is in use by a process that the exporter cannot see.",
+        "To see that process, run the exporter in the host's PID namespace.";
     Allocated: Unavailable(Reason::Allocated), None,
         "Kubernetes or Slurm has given the card to a workload.",
-        "Wait for that workload, which topo_gpu_allocation_info names.";
+        "Wait for that pod or job to end. The metric topo_gpu_allocation_info names it.";
     Claimed: Unavailable(Reason::Claimed), None,
-        "A job has claimed the card through `run` or `pick`.",
-        "Wait for that job.";
+        "A job has claimed the card with `topo-exporter run` or `topo-exporter pick`.",
+        "Wait for that job to end.";
     DriverMissing: Unavailable(Reason::NoDriver), Some(ReloadDriver),
         "NVIDIA's driver is not installed or not loaded.",
         "Install or load the driver.";
@@ -168,25 +169,26 @@ causes! {
         "The driver's library and its kernel module differ in version, as after an upgrade.",
         "Drain the node, and reload the module or reboot.";
     DriverDenied: Unavailable(Reason::Denied), Some(Inspect),
-        "The exporter may not open the driver.",
-        "Restore its access to /dev/nvidia*. In a container, restart that container.";
+        "The exporter does not have permission to open NVIDIA's driver.",
+        "Give the exporter access to /dev/nvidia*. If it runs in a container, restart the \
+         container.";
     DriverHung: Unavailable(Reason::DriverHung), Some(Reboot),
         "The whole driver has stopped answering.",
         "Drain and reboot the node.";
     DriverFailed: Unavailable(Reason::Unreadable), Some(ReloadDriver),
-        "NVML fails to start.",
+        "NVML, the driver's management library, fails to start.",
         "Look for the cause in the exporter's log, and reload the driver.";
     Unreadable: Unavailable(Reason::Unreadable), Some(Inspect),
-        "A reading that the verdict needs has failed or is late.",
+        "A driver query that decides whether the card is available has failed or timed out.",
         COMPARE_IF_IT_LASTS;
     Unsupported: Unavailable(Reason::Unsupported), None,
         "The card does not report its memory or its processes.",
-        "Choose it by hand. The exporter cannot tell whether it is in use.";
+        "The exporter cannot tell whether the card is in use, so choose it by hand.";
     AllocationsUnread: Unavailable(Reason::AllocationUnknown), None,
-        "The scheduler has not answered, or has not said which card it gave out.",
-        "See topo_source_up and the exporter's log.";
+        "Kubernetes or Slurm could not be asked, or has not said which card it allocated.",
+        "Check the metric topo_source_up and the exporter's log.";
     ClaimsUnread: Unavailable(Reason::AllocationUnknown), None,
-        "The folder of claims cannot be read.",
+        "The folder of GPU claims, --claims.dir, cannot be read.",
         "See the exporter's log, and remove what does not belong in that folder.";
     FabricStarting: Unavailable(Reason::FabricStarting), Some(Inspect),
         "The card is still joining its NVLink fabric.",
@@ -199,10 +201,10 @@ causes! {
         "The card has fewer PCIe lanes than it had before.",
         "Reseat the card and its riser. If the change is on purpose, run `topo-exporter forget`.";
     Overheating: Degraded(Degradation::Thermal), Some(Inspect),
-        "The card's clocks are held down because it is too hot.",
+        "The card is throttled because it is too hot.",
         "Check the fans, the airflow and the inlet temperature.";
     PowerBrake: Degraded(Degradation::PowerBrake), Some(Inspect),
-        "The machine's power brake holds the card's clocks down.",
+        "The card is throttled by the machine's power brake signal.",
         "Check the power supplies and their feeds.";
     UncorrectableEcc: Degraded(Degradation::Ecc), Some(Reset),
         "The card has had an uncorrectable memory error since the driver was loaded.",
@@ -217,6 +219,6 @@ causes! {
         "An NVSwitch has reported a fatal error.",
         "Drain the node, reset its GPUs and NVSwitches, and restart nvidia-fabricmanager.";
     HealthUnread: MayBeDegraded, Some(Inspect),
-        "A reading that would show a degradation has failed or is late.",
+        "A query that would show whether the card is degraded has failed or timed out.",
         COMPARE_IF_IT_LASTS;
 }

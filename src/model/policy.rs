@@ -67,7 +67,8 @@ impl FromStr for Threshold {
         };
         let may_be_a_ratio = !text.ends_with('%') && percent > 0.0 && percent <= 1.0;
         if may_be_a_ratio {
-            let expected = "clear: write 90 for nine tenths, or add % for one percent or less";
+            let expected =
+                "a clear percentage: write 90 for 90%, or add a % sign if you mean 1% or less";
             return Err(ParseError::new(text, expected));
         }
         Ok(Self((percent * BILLIONTHS_PER_PERCENT).round() as u32))

@@ -7,7 +7,7 @@ pub type Reading<T> = Result<T, Gap>;
 /// Why a reading has no value.
 #[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
 pub enum Gap {
-    #[error("not supported here")]
+    #[error("not supported on this machine")]
     Unsupported,
     #[error("permission denied")]
     Denied,
@@ -21,7 +21,7 @@ pub enum Gap {
     InterruptFault,
     #[error("the driver gave an unknown error")]
     Unknown,
-    #[error("no answer in time")]
+    #[error("timed out")]
     Late,
     #[error("{0}")]
     Failed(String),

@@ -43,10 +43,10 @@ fn split(line: &str) -> Result<(&str, &str), &'static str> {
     };
     let (value, behind) = trimmed[1..]
         .split_once(quote)
-        .ok_or("its quote is not closed")?;
+        .ok_or("the value has no closing quote")?;
     let behind = behind.trim();
     if !behind.is_empty() && !behind.starts_with('#') {
-        return Err("it has text behind its closing quote");
+        return Err("there is text after the value's closing quote");
     }
     Ok((name, value.trim()))
 }

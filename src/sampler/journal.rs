@@ -17,7 +17,7 @@ pub fn log_changes(previous: Option<&Snapshot>, current: &Snapshot, is_service: 
     if current.unidentified_gpus > was_unidentified {
         warn!(
             count = current.unidentified_gpus,
-            "NVML lists failing GPUs that match no single card on the bus"
+            "the driver lists failing GPUs that it cannot identify"
         );
     }
     if previous.is_none_or(|previous| previous.nvml_status != current.nvml_status) {
@@ -61,9 +61,9 @@ fn log_sources(previous: Option<&Snapshot>, current: &Snapshot) {
         let was_failing = before.is_some_and(|before| before.problem.is_some());
         match &health.problem {
             Some(problem) if !was_failing => {
-                warn!(%source, cause = problem.to_string(), "a source is failing")
+                warn!(%source, cause = problem.to_string(), "a data source is failing")
             }
-            None if was_failing => info!(%source, "a source works again"),
+            None if was_failing => info!(%source, "a data source works again"),
             _ => {}
         }
     }

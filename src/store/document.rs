@@ -130,7 +130,7 @@ impl Document {
         let Head { version } = serde_json::from_slice(bytes).context("it is damaged")?;
         ensure!(
             version == VERSION,
-            "it has version {version}, and this release reads version {VERSION}"
+            "it has version {version} of the format, and this release reads only version {VERSION}"
         );
         serde_json::from_slice(bytes).context("it is damaged")
     }

@@ -95,7 +95,12 @@ impl Store {
             }
         };
         let history = seen.history.clone();
-        history.map_err(|cause| anyhow!("{}: {cause}; move it away to start anew", path.display()))
+        history.map_err(|cause| {
+            anyhow!(
+                "{}: {cause}; move the file away to start a new one",
+                path.display()
+            )
+        })
     }
 
     /// Stores a history that has taken in the given revision. It is not stored if the file has

@@ -223,7 +223,7 @@ fn traps_in_the_shared_folder_are_harmless_and_a_link_in_its_place_is_refused() 
     symlink(machine.path("root"), machine.path("claims")).unwrap();
     let output = machine.run("run true");
     assert!(
-        output.code == Some(125) && output.stderr.contains("must be a real folder"),
+        output.code == Some(125) && output.stderr.contains("must be a folder with mode 1777"),
         "{output:?}"
     );
     assert_eq!(machine.metrics("").verdict(0), "unknown allocation_unknown");

@@ -77,7 +77,7 @@ impl Finder<'_> {
         };
         let group = Path::new(group.trim().trim_start_matches('/'));
         if group.components().any(|part| part == Component::ParentDir) {
-            let cause = "its cgroup is outside our cgroup namespace";
+            let cause = "the process is in a cgroup outside the exporter's cgroup namespace";
             return Err(files::failed(self.process, cause));
         }
         let mount_point = self.root.join(mount.fs_file.trim_start_matches('/'));

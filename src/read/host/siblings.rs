@@ -27,7 +27,10 @@ pub(super) fn read(folder: &Path, online: &CpuSet) -> Reading<Cpus> {
         }
     }
     if cores.sets.is_empty() && packages.sets.is_empty() {
-        return Err(files::failed(folder, "no online CPU has a topology"));
+        return Err(files::failed(
+            folder,
+            "no online CPU has core or package masks in its topology folder",
+        ));
     }
     Ok(Cpus::new(
         online.clone(),
@@ -72,7 +75,10 @@ fn siblings(topology: &Path, names: MaskNames, cpu: u32) -> Reading<Option<CpuSe
         let path = topology.join(name);
         if let Some(siblings) = mask(&path)? {
             if !siblings.contains(cpu) {
-                return Err(files::failed(&path, "it lacks its own CPU"));
+                return Err(files::failed(
+                    &path,
+                    "the mask does not include the CPU that it describes",
+                ));
             }
             return Ok(Some(siblings));
         }

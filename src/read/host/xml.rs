@@ -29,7 +29,7 @@ pub unsafe fn load(path: &Path) -> anyhow::Result<Sample> {
     // hwloc trusts its XML and crashes on some broken files, so a child process tries it first.
     // SAFETY: the caller guarantees that there is no other thread.
     let crashed = unsafe { crashes_in_child(|| drop(read_sample())) };
-    if crashed.context("cannot start a child process to try the file in")? {
+    if crashed.context("cannot start a child process to test the XML file")? {
         bail!(
             "{}: hwloc crashes on it: an object lacks an attribute or contradicts another",
             path.display()

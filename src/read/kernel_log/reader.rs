@@ -82,7 +82,7 @@ impl KernelLog {
         let kind = metadata.file_type();
         let is_kernel_log = kind.is_char_device() && metadata.rdev() == makedev(1, 11);
         if !is_kernel_log && !kind.is_file() && !kind.is_fifo() {
-            return Err(files::failed(&path, "it is not the kernel log"));
+            return Err(files::failed(&path, "it is not the kernel's log device"));
         }
         let stream = Arc::new(Stream {
             file: files::open(&path).map_err(failed)?,

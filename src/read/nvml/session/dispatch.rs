@@ -119,7 +119,7 @@ impl Session {
         {
             self.fail(Failure::new(
                 NvmlStatus::Hung,
-                "earlier workers are stuck in the driver",
+                "earlier NVML worker processes are stuck in the driver and cannot be killed",
             ));
         }
     }

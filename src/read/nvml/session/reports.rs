@@ -97,7 +97,7 @@ impl Session {
         {
             return self.fail(failure);
         }
-        let message = format!("renewing the NVML session: {}", failure.problem);
+        let message = format!("restarting NVML: {}", failure.problem);
         self.actions.push(Action::LogInfo(message));
         self.stop_all_workers();
     }
@@ -219,7 +219,7 @@ impl Session {
         let (role, stage) = (worker.role, worker.stage);
         if death == Death::Killed && self.excuse_kill() {
             self.clear_away(id);
-            let message = "the NVML worker was killed; a new one takes over";
+            let message = "the NVML worker process was killed; starting a new one";
             self.actions.push(Action::LogWarning(message.into()));
             return;
         }
@@ -280,7 +280,7 @@ impl Session {
             self.card_mut(task.id.card)
                 .record_suspicion(task.present_step());
         }
-        let message = "the NVML worker died; a new one takes over";
+        let message = "the NVML worker process died; starting a new one";
         self.actions.push(Action::LogWarning(message.into()));
     }
 }

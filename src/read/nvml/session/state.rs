@@ -272,7 +272,7 @@ impl Session {
         let may_be_one_card = matches!(failure.status, NvmlStatus::Hung | NvmlStatus::Failed);
         if may_be_one_card && self.ready_worker_with(Role::Shared).is_some() {
             if self.start_backoff.failures() == 0 {
-                let message = format!("a further NVML worker did not start: {}", failure.problem);
+                let message = format!("an extra NVML worker did not start: {}", failure.problem);
                 self.actions.push(Action::LogWarning(message));
             }
             self.delay_next_start();

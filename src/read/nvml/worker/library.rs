@@ -91,7 +91,10 @@ impl Library {
         if let Some(file) = &self.file
             && file_stamp(&file.path) != file.stamp
         {
-            return Err(Failure::new(NvmlStatus::Failed, "the library was replaced"));
+            return Err(Failure::new(
+                NvmlStatus::Failed,
+                "the NVML library file was replaced, as by a driver upgrade",
+            ));
         }
         match probe.raw_call(|| self.nvml.device_count()) {
             Ok(count) if count.min(MAX_CARDS) == self.card_count => Ok(()),
