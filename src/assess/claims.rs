@@ -32,12 +32,12 @@ fn is_requesters(record: &ClaimRecord, policy: &Policy, uuid: &GpuUuid) -> bool 
         return false;
     };
     let mut mask = policy.visibility.cuda.iter().flatten();
-    let is_handed_down = mask.any(|entry| match entry {
+    let is_in_own_mask = mask.any(|entry| match entry {
         DeviceName::Card(CardName::Uuid(start)) | DeviceName::Slice(start) => {
             uuid.starts_with(start)
         }
         _ => false,
     });
     let requester = &policy.requester;
-    requester.holder == Some(process) || (is_handed_down && requester.ancestors.contains(&process))
+    requester.holder == Some(process) || (is_in_own_mask && requester.ancestors.contains(&process))
 }

@@ -35,12 +35,13 @@ impl Switches {
     }
 
     /// Whether the machine has switches, and this card belongs on them.
-    pub fn serve(&self, card: &Card) -> bool {
-        (self.are_on_bus || !self.links_by_model.is_empty()) && !self.serve_only_other_models(card)
+    pub fn should_connect(&self, card: &Card) -> bool {
+        (self.are_on_bus || !self.links_by_model.is_empty())
+            && !self.connect_only_other_models(card)
     }
 
     /// A machine can have a further card of another model, such as one for its display.
-    pub fn serve_only_other_models(&self, card: &Card) -> bool {
+    pub fn connect_only_other_models(&self, card: &Card) -> bool {
         let model = &card.identity.model;
         model.is_some()
             && !self.links_by_model.is_empty()
@@ -63,18 +64,18 @@ pub fn learn(sample: &Sample, roster: &mut Roster) -> Switches {
     let listed = roster.cards.iter().map(|card| &card.known);
     let switches = Switches::new(sample, listed.chain(&roster.withheld));
     // The links of these cards are off on purpose, and so are the other ends of those links.
-    let mut set_aside = Vec::new();
+    let mut disabled_ends = Vec::new();
     for card in &roster.cards {
         if card.is_split() || card.has_other_driver() {
-            set_aside.extend(card.identity.address.map(LinkEnd::Device));
+            disabled_ends.extend(card.identity.address.map(LinkEnd::Device));
         }
     }
     for card in roster.withheld.iter().filter(|card| card.was_split) {
-        set_aside.extend(card.identity.address.map(LinkEnd::Device));
+        disabled_ends.extend(card.identity.address.map(LinkEnd::Device));
     }
     for card in &mut roster.cards {
         card.expected = Expected {
-            nvlinks: expected_nvlinks(card, &switches, &set_aside),
+            nvlinks: expected_nvlinks(card, &switches, &disabled_ends),
             pcie_width: card.known.best_seen.pcie_width,
             missed_ports: missed_ports(sample, card),
         };
@@ -125,7 +126,7 @@ fn time_fabric_start(sample: &Sample, card: &mut Card) {
     *since = is_starting.then(|| since.unwrap_or(sample.since_boot));
 }
 
-fn expected_nvlinks(card: &Card, switches: &Switches, set_aside: &[LinkEnd]) -> Option<usize> {
+fn expected_nvlinks(card: &Card, switches: &Switches, disabled_ends: &[LinkEnd]) -> Option<usize> {
     let evidence = card.evidence()?;
     let seen = &card.known.best_seen.nvlinks;
     if evidence.nvlinks == Err(Gap::Unsupported) && seen.is_empty() {
@@ -134,7 +135,10 @@ fn expected_nvlinks(card: &Card, switches: &Switches, set_aside: &[LinkEnd]) -> 
     if evidence.is_split() {
         return Some(0);
     }
-    let own = seen.iter().filter(|end| !set_aside.contains(end)).count();
+    let own = seen
+        .iter()
+        .filter(|end| !disabled_ends.contains(end))
+        .count();
     let of_model = switches.links_by_model.get(&card.identity.model);
     Some(own.max(of_model.copied().unwrap_or(0)))
 }

@@ -63,7 +63,7 @@ impl HealthRules<'_> {
                 XidDevice::Switch(..)
                     if card.evidence().is_some()
                         && !card.is_split()
-                        && !self.switches.serve_only_other_models(card) =>
+                        && !self.switches.connect_only_other_models(card) =>
                 {
                     causes.push(Cause::FatalSxid);
                 }
@@ -98,13 +98,13 @@ impl HealthRules<'_> {
     fn nvlink_cause(&self, card: &Card, evidence: &Evidence) -> Option<Cause> {
         // Links are off in MIG mode and may not be up while the fabric starts. If either could not
         // be read, the card is unreadable already.
-        let may_be_excused =
+        let is_mode_unread =
             failure(&evidence.mig).is_some() || failure(&evidence.fabric).is_some();
-        if evidence.is_split() || evidence.fabric_is_starting() || may_be_excused {
+        if evidence.is_split() || evidence.fabric_is_starting() || is_mode_unread {
             return None;
         }
         let expected = card.expected.nvlinks?;
-        let is_on_switches = self.switches.serve(card);
+        let is_on_switches = self.switches.should_connect(card);
         let may_be_on_switches = is_on_switches || self.sample.bus.is_err();
         match (failure(&evidence.nvlinks), card.nvlink_ends.len()) {
             (Some(_), _) if may_be_on_switches => Some(Cause::Unreadable),
@@ -149,11 +149,11 @@ fn recovery_cause(evidence: &Evidence) -> Option<Cause> {
 fn memory_causes(evidence: &Evidence) -> Vec<Cause> {
     let rows = evidence.remapped_rows.as_ref();
     let is_pending = rows.is_ok_and(|rows| rows.pending) || evidence.retirement_pending == Ok(true);
-    let has_worn_sram = evidence.sram_threshold_exceeded == Ok(true);
+    let exceeds_sram_threshold = evidence.sram_threshold_exceeded == Ok(true);
     those_that_hold([
         (Cause::RemapFailed, rows.is_ok_and(|rows| rows.failed)),
         (Cause::RemapPending, is_pending),
-        (Cause::SramThresholdExceeded, has_worn_sram),
+        (Cause::SramThresholdExceeded, exceeds_sram_threshold),
     ])
 }
 

@@ -31,16 +31,16 @@ impl Memory {
         if let Some(stored) = &sample.stored
             && stored.revision > history.revision
         {
-            memory.follow(stored, &named);
+            memory.adopt_stored(stored, &named);
         }
         memory.forget_xids_of_replaced_cards(&named, sample);
-        memory.settle_earlier_boot(&named, sample);
+        memory.confirm_earlier_boot(&named, sample);
         memory
     }
 
     /// Takes the stored cards in place of ours, since `forget` may have dropped some. What only
     /// this process knows of a card stays with that card.
-    fn follow(&mut self, stored: &History, named: &[&Identity]) {
+    fn adopt_stored(&mut self, stored: &History, named: &[&Identity]) {
         let mut cards = stored.cards.clone();
         for ours in self.cards.drain(..) {
             let is_ours = |identity: &Identity| identity.is_same_card(&ours.identity);
@@ -67,7 +67,7 @@ impl Memory {
     }
 
     /// Decides whether the cards of an earlier boot were those of this machine.
-    fn settle_earlier_boot(&mut self, named: &[&Identity], sample: &Sample) {
+    fn confirm_earlier_boot(&mut self, named: &[&Identity], sample: &Sample) {
         let (Ok(bus), false) = (&sample.bus, self.unconfirmed.is_empty()) else {
             return;
         };

@@ -95,7 +95,7 @@ fn lists_the_bound_cards(sample: &Sample, candidates: &[Candidate]) -> bool {
             .nvml_index
             .map(|index| &sample.driver.slot(index).answer);
         match card.binding {
-            Some(Binding::Usual) => answer.is_some_and(|answer| !answer.is_withheld()),
+            Some(Binding::Nvidia) => answer.is_some_and(|answer| !answer.is_withheld()),
             // If a card that is read seems unbound, this sysfs does not show drivers at all.
             Some(Binding::Unbound) => !matches!(answer, Some(Answer::Read(_))),
             _ => true,
@@ -211,7 +211,7 @@ fn presence(sample: &Sample, card: &Candidate, listing: Listing) -> Option<Prese
                 return Some(Presence::Unbound);
             }
         }
-        Some(Binding::Usual | Binding::Unbound) | None => {}
+        Some(Binding::Nvidia | Binding::Unbound) | None => {}
     }
     let has_left_the_bus = card.known.was_on_bus && sample.bus.is_ok() && card.binding.is_none();
     if has_left_the_bus || card.device_file == Some(DeviceFile::Dead) {

@@ -115,7 +115,7 @@ impl PciDevice {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Binding {
     /// It is bound to NVIDIA's driver.
-    Usual,
+    Nvidia,
     /// It is bound to no driver.
     Unbound,
     /// Its configuration space reads all ones, as when it has fallen off the bus.
@@ -129,7 +129,7 @@ pub enum Binding {
 impl Binding {
     /// Whether it responds, and no foreign driver has it.
     pub fn may_be_listed_by_nvml(&self) -> bool {
-        matches!(self, Self::Usual | Self::Unbound)
+        matches!(self, Self::Nvidia | Self::Unbound)
     }
 }
 

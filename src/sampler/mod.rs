@@ -4,7 +4,7 @@ mod blocking;
 mod draft;
 mod entry;
 mod handle;
-mod journal;
+mod logging;
 mod plan;
 mod reader;
 mod saver;

@@ -18,7 +18,7 @@ use tokio::{
 use super::{
     draft::Draft,
     entry::Entry,
-    journal,
+    logging,
     plan::plan,
     saver::Saver,
     settings::{Purpose, SessionMode, Settings},
@@ -106,7 +106,7 @@ impl Shared {
             self.read(&draft).await;
             let snapshot = self.conclude(&draft);
             let is_service = self.settings.purpose == Purpose::Service;
-            journal::log_changes(previous.as_deref(), &snapshot, is_service);
+            logging::log_changes(previous.as_deref(), &snapshot, is_service);
             if let Some(saver) = &self.saver {
                 // A file that could not be used may have been moved away since.
                 if previous

@@ -115,7 +115,7 @@ impl Store {
             return Ok(());
         }
         let write = || {
-            let _turn = self.take_turn()?;
+            let _lock = self.lock_for_writing()?;
             self.replace(document, revision)
         };
         write().with_context(|| self.cannot_write())
@@ -126,7 +126,9 @@ impl Store {
         &self,
         change: impl FnOnce(&mut History) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        let _turn = self.take_turn().with_context(|| self.cannot_write())?;
+        let _lock = self
+            .lock_for_writing()
+            .with_context(|| self.cannot_write())?;
         let mut history = History::clone(&*self.load()?);
         let result = change(&mut history)?;
         self.replace(self.document(&history), history.revision)
@@ -194,8 +196,8 @@ impl Store {
         Ok((document, history))
     }
 
-    /// The turn ends when the returned file is closed.
-    fn take_turn(&self) -> io::Result<File> {
+    /// The lock is released when the returned file is closed.
+    fn lock_for_writing(&self) -> io::Result<File> {
         let path = self.folder.join(LOCK);
         let mut options = File::options();
         options.write(true).mode(0o600);
@@ -214,7 +216,7 @@ impl Store {
         Ok(lock)
     }
 
-    /// The caller must have the turn.
+    /// The caller must hold the lock.
     fn replace(&self, document: Document, revision: u64) -> io::Result<()> {
         let draft = self.folder.join(DRAFT);
         let written = write_new_file(&draft, &document.to_bytes());

@@ -79,7 +79,7 @@ fn a_card_that_was_dead_at_start_is_named_by_its_address() {
     assert_eq!(
         machine.metrics("").verdicts(),
         [OK, "", "", ""],
-        "two of three cards fit, so none may be accused"
+        "two of three cards fit, so none may be marked lost"
     );
     assert!(machine.run("check").stdout.contains("cannot identify"));
     machine.device_file(&address(3), "config", [0xff; 64]);

@@ -223,6 +223,6 @@ fn binding(folder: &Path) -> Binding {
     match files::head(&folder.join("config"), 4).as_deref() {
         Ok([0xff, 0xff, 0xff, 0xff]) => Binding::Unresponsive,
         _ if driver.is_empty() => Binding::Unbound,
-        _ => Binding::Usual,
+        _ => Binding::Nvidia,
     }
 }

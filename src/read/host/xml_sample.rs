@@ -117,7 +117,7 @@ fn bus(topology: &Topology) -> Bus {
     for device in topology.pci_devices().filter_map(device) {
         if device.kind == DeviceKind::Gpu {
             // An export does not say which driver has a device.
-            gpus.insert(device.address, Binding::Usual);
+            gpus.insert(device.address, Binding::Nvidia);
         }
         devices.insert(device.address, device);
     }

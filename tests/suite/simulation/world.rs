@@ -376,7 +376,7 @@ impl World<'_> {
     fn assess(&mut self, began: Duration) -> Snapshot {
         let on_bus = self.history.listed_at(began).into_iter();
         let gpus = on_bus
-            .map(|card| (address(card).parse().unwrap(), Binding::Usual))
+            .map(|card| (address(card).parse().unwrap(), Binding::Nvidia))
             .collect();
         let sample = Sample {
             driver: self.session.driver(),

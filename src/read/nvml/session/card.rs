@@ -219,7 +219,8 @@ impl Card {
         self.troubles.entry(step).or_insert(Trouble::Suspected);
     }
 
-    /// Records that a task of this card has crashed its worker. Returns whether that is news.
+    /// Records that a task of this card has crashed its worker. Returns whether the step has
+    /// crashed for the first time.
     pub fn record_crash(&mut self, task: &Task, now: Duration) -> bool {
         let step = task.present_step();
         self.begin_probation();

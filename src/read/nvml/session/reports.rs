@@ -217,8 +217,8 @@ impl Session {
             return;
         };
         let (role, stage) = (worker.role, worker.stage);
-        if death == Death::Killed && self.excuse_kill() {
-            self.clear_away(id);
+        if death == Death::Killed && self.tolerate_kill() {
+            self.remove_dead_worker(id);
             let message = "the NVML worker process was killed; starting a new one";
             self.actions.push(Action::LogWarning(message.into()));
             return;
@@ -228,9 +228,9 @@ impl Session {
             return self.fail_start(id, failure);
         }
 
-        let mut tasks = self.clear_away(id);
+        let mut tasks = self.remove_dead_worker(id);
         if let Role::Isolating(index) = role {
-            return self.blame(index, &tasks);
+            return self.record_crash_of_isolated_card(index, &tasks);
         }
         // Even a crash that names its card does not tell the step, since reports may have been
         // lost.
@@ -239,11 +239,11 @@ impl Session {
         {
             tasks.retain(|task| task.id.card == index);
         }
-        self.suspect(&tasks);
+        self.isolate_cards_of(&tasks);
     }
 
     /// Stops what is left of a worker that has died, and returns its unfinished tasks.
-    fn clear_away(&mut self, id: WorkerId) -> Vec<Task> {
+    fn remove_dead_worker(&mut self, id: WorkerId) -> Vec<Task> {
         let tasks = self.stop(id);
         // A death can come at any point of a call, so even a call that has just begun may be stuck.
         if let Some(worker) = self.stopping.get_mut(&id) {
@@ -254,28 +254,28 @@ impl Session {
 
     /// A kill from outside is no card's fault, unless it happens again within the same sample. The
     /// kernel kills a worker whose card makes it use up all memory.
-    fn excuse_kill(&mut self) -> bool {
+    fn tolerate_kill(&mut self) -> bool {
         match &mut self.phase {
             Phase::Sampling(sample) => !mem::replace(&mut sample.worker_was_killed, true),
             Phase::BetweenSamples(_) => true,
         }
     }
 
-    fn blame(&mut self, index: NvmlIndex, tasks: &[Task]) {
+    fn record_crash_of_isolated_card(&mut self, index: NvmlIndex, tasks: &[Task]) {
         let now = self.now();
-        let mut is_news = false;
+        let mut is_first_crash = false;
         for task in tasks {
-            is_news |= self.card_mut(index).record_crash(task, now);
+            is_first_crash |= self.card_mut(index).record_crash(task, now);
         }
-        if is_news {
+        if is_first_crash {
             let message =
                 format!("the NVML worker died while reading the GPU with NVML index {index}");
             self.actions.push(Action::LogWarning(message));
         }
     }
 
-    /// Each suspect is read again in a worker of its own, where only the culprit crashes.
-    pub(super) fn suspect(&mut self, tasks: &[Task]) {
+    /// Each card is read again in a worker of its own, which shows whether it caused the crash.
+    pub(super) fn isolate_cards_of(&mut self, tasks: &[Task]) {
         for task in tasks {
             self.card_mut(task.id.card)
                 .record_suspicion(task.present_step());

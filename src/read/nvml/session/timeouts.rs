@@ -84,7 +84,7 @@ impl Session {
             .is_some_and(|time| self.clock.has_reached(time + patience))
         {
             let tasks = self.stop(id);
-            self.suspect(&tasks);
+            self.isolate_cards_of(&tasks);
         }
     }
 

@@ -120,10 +120,10 @@ impl Session {
         }
         let step = task.present_step();
         let last_time = card.longest_calls.get(&step).copied().unwrap_or_default();
-        let is_hopeless_detail =
+        let is_too_slow_detail =
             step != Step::Evidence && sample.began + last_time > sample.deadline;
         let has_steps_behind_it = task.state == TaskState::Running && task.steps.len() > 1;
-        if is_hopeless_detail && !has_steps_behind_it {
+        if is_too_slow_detail && !has_steps_behind_it {
             return false;
         }
         let patience = self.config.call_patience.max(card.expected_call_time(step));
