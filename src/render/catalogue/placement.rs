@@ -27,8 +27,7 @@ pub const FAMILIES: &[Family] = &[
         labels: &[],
         help: "Total memory of the MIG slice.",
         scope: Slice(|slice, series| {
-            let memory = slice.readings.usage.memory.as_ref();
-            series.set(memory.map(|memory| memory.total_bytes));
+            series.set(slice.memory().map(|memory| memory.total_bytes));
         }),
     },
     Family {
@@ -36,8 +35,7 @@ pub const FAMILIES: &[Family] = &[
         labels: &[],
         help: "Memory of the MIG slice that can be allocated.",
         scope: Slice(|slice, series| {
-            let memory = slice.readings.usage.memory.as_ref();
-            series.set(memory.map(|memory| memory.free_bytes));
+            series.set(slice.memory().map(|memory| memory.free_bytes));
         }),
     },
     Family {

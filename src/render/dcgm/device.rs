@@ -40,7 +40,7 @@ impl<'a> Device<'a> {
 
     pub fn memory(&self) -> Option<&GpuMemory> {
         match self.instance {
-            Some(slice) => slice.readings.usage.memory.as_ref().ok(),
+            Some(slice) => slice.memory(),
             None => self.gpu.memory(),
         }
     }
