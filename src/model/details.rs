@@ -1,6 +1,6 @@
 //! The readings of a card that do not decide whether it can take a job.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
@@ -97,11 +97,16 @@ pub enum DetailValue {
     Profile(Profile),
 }
 
-/// The details of one card that have arrived in this sample.
+/// The details of one card that have arrived in this sample. The copies that a sample and its
+/// snapshot make of them share one map.
 #[derive(Clone, Debug, Default)]
-pub struct Details(pub BTreeMap<Detail, Reading<DetailValue>>);
+pub struct Details(pub Arc<BTreeMap<Detail, Reading<DetailValue>>>);
 
 impl Details {
+    pub fn insert(&mut self, detail: Detail, reading: Reading<DetailValue>) {
+        Arc::make_mut(&mut self.0).insert(detail, reading);
+    }
+
     pub fn get(&self, detail: Detail) -> Option<u64> {
         match self.0.get(&detail)? {
             Ok(DetailValue::Number(number)) => Some(*number),

@@ -62,11 +62,11 @@ pub fn sample(cards: Vec<Evidence>) -> Sample {
             ..Identity::default()
         })),
         answer: Answer::Read(Arc::new(readings)),
-        details: Details(
+        details: Details(Arc::new(
             Detail::OF_HEALTH
                 .map(|detail| (detail, Err(Gap::Unsupported)))
                 .into(),
-        ),
+        )),
         is_awaited: false,
     };
     let driver = Driver {
@@ -149,12 +149,12 @@ fn take_away(sample: &mut Sample, evidence: usize, gap: Gap) {
         18 => readings.nvlinks = Err(gap),
         19 => sample.ports = Err(gap),
         20 => sample.bus = Err(gap),
-        21..25 => drop(
-            slot.details
-                .0
-                .insert(Detail::OF_HEALTH[evidence - 21], Err(gap)),
-        ),
-        25..29 => drop(slot.details.0.remove(&Detail::OF_HEALTH[evidence - 25])),
+        21..25 => slot
+            .details
+            .insert(Detail::OF_HEALTH[evidence - 21], Err(gap)),
+        25..29 => {
+            drop(Arc::make_mut(&mut slot.details.0).remove(&Detail::OF_HEALTH[evidence - 25]))
+        }
         _ => slot.answer = Answer::Late,
     }
 }
@@ -209,7 +209,7 @@ fn taking_evidence_away_never_makes_a_gpu_healthy() {
         let is_split = readings.is_split();
         let mut sample = Sample { in_host_pid_namespace: true, ..sample(vec![readings]) };
         let values = <[u64; 4]>::from(details).map(DetailValue::Number).map(Ok);
-        sample.driver.slots[0].details = Details(Detail::OF_HEALTH.into_iter().zip(values).collect());
+        sample.driver.slots[0].details = Details(Arc::new(Detail::OF_HEALTH.into_iter().zip(values).collect()));
         let port = PortId { nic_address: address(9).parse().unwrap(), number: 1 };
         let nic = PciDevice {
             address: port.nic_address, kind: DeviceKind::Nic, vendor: 0, host_bridge: None, bridges: vec![],

@@ -22,7 +22,7 @@ use tokio::{
 };
 
 use super::{
-    protocol::{self, Request, WORKER_ARGUMENT},
+    protocol::{self, END_OF_MESSAGE, Request, WORKER_ARGUMENT},
     session::{Death, Event, WorkerId},
 };
 
@@ -84,16 +84,17 @@ fn spawn() -> io::Result<(Child, UnixStream)> {
 /// Returns when the worker has closed its socket.
 async fn forward_reports(id: WorkerId, reader: ReadHalf<'_>, events: &Sender<Event>) {
     let mut reader = BufReader::new(reader);
-    let mut line = Vec::new();
+    let mut message = Vec::new();
     let mut reports = Vec::new();
-    while reader.read_until(b'\n', &mut line).await.is_ok() {
-        // A worker that dies in the middle of a line leaves one that cannot be parsed.
-        let Ok(report) = serde_json::from_slice(&line) else {
-            break;
-        };
-        line.clear();
+    while reader
+        .read_until(END_OF_MESSAGE, &mut message)
+        .await
+        .is_ok()
+        && let Some(report) = protocol::decode(&mut message)
+    {
+        message.clear();
         reports.push(report);
-        if !reader.buffer().contains(&b'\n') {
+        if !reader.buffer().contains(&END_OF_MESSAGE) {
             let _ = events
                 .send(Event::Reports(id, mem::take(&mut reports)))
                 .await;
@@ -105,11 +106,11 @@ async fn forward_reports(id: WorkerId, reader: ReadHalf<'_>, events: &Sender<Eve
 async fn forward_requests(requests: &mut UnboundedReceiver<Request>, mut writer: WriteHalf<'_>) {
     let mut batch = Vec::new();
     while requests.recv_many(&mut batch, usize::MAX).await > 0 {
-        let lines: Vec<Vec<u8>> = batch
+        let messages: Vec<Vec<u8>> = batch
             .drain(..)
             .map(|request| protocol::encode(&request))
             .collect();
-        let bytes = lines.concat();
+        let bytes = messages.concat();
         tokio::select! {
             biased;
             // If the write fails, the worker is dead, which the reader reports.

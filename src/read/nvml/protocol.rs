@@ -1,10 +1,9 @@
-//! What the supervisor and a worker say to each other. Each message is a line of JSON on a socket,
-//! which is the worker's standard input. Both ends are the same executable, so the format is free
-//! to change.
+//! What the supervisor and a worker say to each other. The messages go over a socket, which is
+//! the worker's standard input. Both ends are the same executable, so the format is free to change.
 
 use std::{collections::BTreeMap, ffi::OsString, time::Duration};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::model::{
     Detail, DetailValue, DeviceFile, Evidence, Gap, Identity, LinkEnd, NvmlIndex, NvmlStatus,
@@ -13,6 +12,9 @@ use crate::model::{
 
 /// The first argument that makes the executable a worker.
 pub const WORKER_ARGUMENT: &str = "nvml-worker";
+
+/// This byte ends each message, and occurs nowhere else in it.
+pub const END_OF_MESSAGE: u8 = 0;
 
 /// When a call returns and its task has said nothing for this long, the worker says so. A task's
 /// silence is therefore the time that its present call has been open, plus at most this much. A
@@ -162,7 +164,13 @@ impl Failure {
 }
 
 pub fn encode(message: &impl Serialize) -> Vec<u8> {
-    let mut line = serde_json::to_vec(message).expect("the keys of every map are names or numbers");
-    line.push(b'\n');
-    line
+    postcard::to_allocvec_cobs(message).expect("every collection knows its length")
+}
+
+/// Returns `None` for a message that is empty or cut short, as when its sender has died.
+pub fn decode<T: DeserializeOwned>(message: &mut [u8]) -> Option<T> {
+    if message.last() != Some(&END_OF_MESSAGE) {
+        return None;
+    }
+    postcard::from_bytes_cobs(message).ok()
 }

@@ -242,7 +242,7 @@ impl Card {
             Step::Evidence if task.is_current => self.answer = Some(Answer::Crashed),
             Step::Detail(detail) if task.is_current => {
                 let gap = Gap::Failed("reading it crashed the library".into());
-                self.details.0.insert(detail, Err(gap));
+                self.details.insert(detail, Err(gap));
             }
             _ => {}
         }

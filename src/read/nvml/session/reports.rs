@@ -138,7 +138,7 @@ impl Session {
             Progress::Detail(detail, value) => {
                 finish_step(card, &mut task, Step::Detail(detail));
                 if task.is_current {
-                    card.details.0.insert(detail, value);
+                    card.details.insert(detail, value);
                 }
             }
             Progress::Refused(gap) => {

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::read::nvml::protocol::{self, Report, Request};
+use crate::read::nvml::protocol::{self, END_OF_MESSAGE, Report, Request};
 
 /// No report is held back for more than twice this time.
 const HOLDING_TIME: Duration = Duration::from_millis(10);
@@ -21,22 +21,22 @@ static SOCKET: LazyLock<UnixStream> = LazyLock::new(|| {
 });
 
 static OUTBOX: Mutex<Outbox> = Mutex::new(Outbox {
-    lines: Vec::new(),
+    bytes: Vec::new(),
     is_holding: false,
 });
 
 struct Outbox {
-    lines: Vec<u8>,
+    bytes: Vec<u8>,
     is_holding: bool,
 }
 
 impl Outbox {
     /// Ends the worker if the parent is gone.
     fn send(&mut self) {
-        if (&*SOCKET).write_all(&self.lines).is_err() {
+        if (&*SOCKET).write_all(&self.bytes).is_err() {
             exit(0);
         }
-        self.lines.clear();
+        self.bytes.clear();
     }
 }
 
@@ -48,9 +48,9 @@ pub fn report(message: Report) {
 
 /// Sends a report at once, unless a read has just begun.
 pub fn report_soon(message: Report) {
-    let line = protocol::encode(&message);
+    let encoded = protocol::encode(&message);
     let mut outbox = lock(&OUTBOX);
-    outbox.lines.extend(line);
+    outbox.bytes.extend(encoded);
     if !outbox.is_holding {
         outbox.send();
     }
@@ -90,7 +90,7 @@ impl Requests {
 
     /// Returns `None` once the parent has closed the socket.
     pub fn receive(&mut self) -> Option<Request> {
-        let mut line = Vec::new();
+        let mut message = Vec::new();
         loop {
             if self
                 .holding_since
@@ -98,8 +98,8 @@ impl Requests {
             {
                 self.stop_holding();
             }
-            match self.reader.read_until(b'\n', &mut line) {
-                Ok(_) => return serde_json::from_slice(&line).ok(),
+            match self.reader.read_until(END_OF_MESSAGE, &mut message) {
+                Ok(_) => return protocol::decode(&mut message),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.stop_holding(),
                 Err(_) => return None,
             }
