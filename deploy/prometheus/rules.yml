@@ -333,7 +333,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} lacks {{ $value }} of its expected GPUs."
           description: &gpu_missing >-
-            The exporter does not know which. Next step (reboot): read the kernel log, and drain and reboot the node. If the
+            The exporter does not know which GPU is missing. Next step (reboot): read the kernel log, and drain and reboot the node. If the
             card stays away, check its power and seating.
           runbook_url: docs/alerts.md#topogpumissing
 
@@ -358,7 +358,7 @@ groups:
           severity: warning
         annotations:
           summary: topo-exporter on {{ $labels.instance }} sees none of the {{ $value }} GPUs on the bus.
-          description: "Next step: check the devices that its unit or container is given, and its masks."
+          description: "Next step: check the devices that its unit or container is given, and the masks --gpu.visible and CUDA_VISIBLE_DEVICES."
           runbook_url: docs/alerts.md#topogpushidden
 
   - name: topo-exporter.owners

@@ -1,6 +1,6 @@
 //! Decides whose claim is on a card or a slice.
 
-use crate::model::{CardName, ClaimRecord, DeviceName, GpuUuid, Policy, Sample};
+use crate::model::{CardName, ClaimRecord, Claims, DeviceName, GpuUuid, Policy, Sample};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum ClaimedBy {
@@ -17,8 +17,12 @@ pub fn claimed_by(sample: &Sample, policy: &Policy, uuid: Option<&GpuUuid>) -> C
     if !claims.holds(uuid) {
         return ClaimedBy::Nobody;
     }
-    let mut records = claims.records_of(uuid).peekable();
-    if records.peek().is_some() && records.all(|record| is_requesters(record, policy, uuid)) {
+    let depth = claims.depth(uuid);
+    let mut records = claims.records_of(uuid);
+    if depth > 0
+        && records.all(|record| is_requesters(record, policy, uuid))
+        && !claims.holds_key(Claims::inner_key(uuid, depth))
+    {
         ClaimedBy::Requester
     } else {
         ClaimedBy::Another

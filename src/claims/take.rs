@@ -120,11 +120,13 @@ impl Turn<'_> {
         read::read(&self.folder.path).with_context(|| self.folder.failure())
     }
 
-    /// Claims all of the cards, or none.
-    pub fn claim(self, cards: &[GpuUuid]) -> anyhow::Result<Claim> {
+    /// Claims all of the cards, or none. `claims` are those that were read in this turn.
+    pub fn claim(self, cards: &[GpuUuid], claims: &Claims) -> anyhow::Result<Claim> {
         self.remove_ended_records()
             .with_context(|| self.folder.failure())?;
-        let claim = self.write(cards).with_context(|| self.folder.failure())?;
+        let claim = self
+            .write(cards, claims)
+            .with_context(|| self.folder.failure())?;
         // A claim for a process that has ended would hold nothing.
         self.folder.holder.ensure_alive()?;
         Ok(claim)
@@ -143,14 +145,18 @@ impl Turn<'_> {
         Ok(())
     }
 
-    fn write(&self, cards: &[GpuUuid]) -> io::Result<Claim> {
+    fn write(&self, cards: &[GpuUuid], claims: &Claims) -> io::Result<Claim> {
         let Folder { path, holder } = self.folder;
         let mut claim = Claim {
             locks: locks::open_folder(path)?,
             records: Vec::new(),
         };
-        for key in cards.iter().map(Claims::key) {
+        for card in cards {
+            let key = Claims::key(card);
             locks::lock_key(&claim.locks, key)?;
+            if let depth @ 1.. = claims.depth(card) {
+                locks::lock_key(&claim.locks, Claims::inner_key(card, depth))?;
+            }
             let record = Record {
                 key,
                 holder: holder.clone(),

@@ -19,6 +19,9 @@ pub fn bind(
     environment: Environment,
 ) -> anyhow::Result<ExitCode> {
     let rank = launcher::local_rank()?;
+    if rank.ranks.is_none() {
+        warn!("assuming one rank for each visible GPU, because LOCAL_WORLD_SIZE is not set");
+    }
     let snapshot = take_snapshot(settings)?;
     warn_if_cuda_may_renumber(&snapshot);
     match select::share(&snapshot, &rank) {

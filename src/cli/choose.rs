@@ -38,11 +38,7 @@ pub fn choose(
     need: &Need,
     holder: Option<Holder>,
 ) -> anyhow::Result<Option<Choice>> {
-    settings.policy.requester = Requester {
-        holder: holder.as_ref().map(Holder::id),
-        ancestors: claims::ancestors(holder.as_ref().map_or(process::id(), |it| it.pid)),
-        slurm_job: launcher::slurm_job(),
-    };
+    settings.policy.requester = requester(holder.as_ref());
     let folder = match holder {
         Some(holder) => Some(Folder::create(&settings.claims_dir, holder)?),
         None => None,
@@ -55,6 +51,17 @@ pub fn choose(
         };
         retry(need.wait, async || chooser.try_once().await).await
     })
+}
+
+fn requester(holder: Option<&Holder>) -> Requester {
+    let mut requester = Requester {
+        holder: holder.map(Holder::id),
+        ancestors: claims::ancestors(holder.map_or(process::id(), |holder| holder.pid)),
+        slurm_job: launcher::slurm_job(),
+    };
+    let this_process = requester.holder.take_if(|it| it.pid == process::id());
+    requester.ancestors.extend(this_process);
+    requester
 }
 
 struct Chooser<'a> {
@@ -117,9 +124,9 @@ impl Chooser<'_> {
                 unconfirmed = Some(Unconfirmed::new(uuids, &snapshot));
                 continue;
             }
-            let claim = match turn {
-                Some(turn) => Some(turn.claim(&uuids)?),
-                None => None,
+            let claim = match (turn, &snapshot.sample.claims) {
+                (Some(turn), Ok(claims)) => Some(turn.claim(&uuids, claims)?),
+                _ => None,
             };
             note(&caveats(Some(&snapshot), &selection));
             return Ok(Attempt::Chosen(Choice {

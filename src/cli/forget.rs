@@ -44,7 +44,7 @@ fn forget_card(history: &mut History, name: &CardName) -> anyhow::Result<Vec<Kno
         [] => bail!("no such GPU is remembered"),
         several => {
             let labels = several.iter().map(label).join(" and ");
-            bail!("that could be {labels}; give a PCI address")
+            bail!("that name matches {labels}; give a PCI address")
         }
     };
     if let Some(device) = XidDevice::of_card(&card.identity) {

@@ -51,5 +51,14 @@ pub fn usage_error(error: &clap::Error) -> String {
         .map(str::trim)
         .filter(|line| !line.is_empty())
         .join(" ");
-    message.trim_start_matches("error: ").into()
+    let words = message.trim_start_matches("error: ").split(' ');
+    words.map(without_password).join(" ")
+}
+
+/// A host that follows a stray space is an unexpected argument, which clap quotes whole.
+fn without_password(word: &str) -> String {
+    match word.rsplit_once('@') {
+        Some((credentials, host)) if credentials.contains(':') => format!("'…@{host}"),
+        _ => word.into(),
+    }
 }

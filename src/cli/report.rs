@@ -33,7 +33,7 @@ pub fn metrics(flags: &Metrics, settings: Settings) -> anyhow::Result<ExitCode> 
 pub fn check(flags: &Check, settings: Settings) -> anyhow::Result<ExitCode> {
     if !flags.recovery.after.is_zero() && settings.store.is_none() {
         let folder = flags.common.state_dir.display();
-        tracing::warn!(%folder, "without the service's state folder, --recover-after knows only Xids");
+        tracing::warn!(%folder, "--state.dir does not exist, so --recover-after considers only Xids");
     }
     let check = HealthCheck {
         fail_on: flags.fail_on.clone(),

@@ -43,7 +43,7 @@ pub async fn retry<T>(
                 None if refusal.is_only_busy => "  - To wait, add a flag such as --wait=1h.\n",
                 None => "",
                 Some(_) if refusal.is_hopeless => "  - Waiting would not change that.\n",
-                Some(_) => "  - The time of --wait is up.\n",
+                Some(_) => "  - The time given by --wait has run out.\n",
             };
             note(&format!("topo-exporter: {explanation}{advice}"));
             return Ok(None);

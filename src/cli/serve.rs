@@ -60,7 +60,7 @@ fn serve_until_stopped(flags: &Serve, settings: Settings) -> anyhow::Result<()> 
         let listeners = listen(&flags.listen)?;
         if sampler.settings().store.is_none() && flags.common.xml.is_none() {
             let folder = flags.common.state_dir.display();
-            tracing::info!(%folder, "there is no state folder, so a restart forgets all faults");
+            tracing::info!(%folder, "--state.dir does not exist, so a restart forgets all faults");
         }
         sampler.sample_at_start_and_on_faults();
         if let Some(file) = feature_file {

@@ -70,7 +70,7 @@ fn awaited(partial: &Snapshot) -> Vec<String> {
     if partial.nvml_status == NvmlStatus::Starting {
         awaited.push("NVML to start".into());
     } else if partial.unidentified_gpus > 0 {
-        awaited.push("a GPU that has not given its identity".into());
+        awaited.push("a GPU that the driver has not identified yet".into());
     }
     awaited.extend(late_sources(partial).map(|source| format!("the source {source}")));
     awaited

@@ -71,7 +71,7 @@ impl fmt::Display for PciAddress {
 }
 
 /// A card's `GPU-…` or a slice's `MIG-…`, as the driver spells it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct GpuUuid(pub String);
 
 impl GpuUuid {

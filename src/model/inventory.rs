@@ -2,7 +2,7 @@
 
 use super::{
     CpuSet, Gpu, GpuIndex, GpuMemory, GpuUuid, Link, Locality, NvmlStatus, PciAddress, Reason,
-    Snapshot, Verdict,
+    Snapshot, State, Verdict,
 };
 
 #[derive(Clone, Debug)]
@@ -30,6 +30,7 @@ pub struct Device {
     pub memory: Option<GpuMemory>,
     pub has_jobs: bool,
     pub is_available: bool,
+    pub is_busy: bool,
     /// The requester has claimed it already, or has been allocated it.
     pub is_requesters: bool,
     pub is_healthy: bool,
@@ -85,6 +86,7 @@ impl Device {
             memory: gpu.memory().copied(),
             has_jobs: gpu.compute_processes.is_some_and(|count| count > 0),
             is_available: verdict.is_available(),
+            is_busy: verdict.state() == State::Busy && !verdict.may_hide_a_fault(),
             is_requesters: gpu.holders.include_requester,
             is_healthy: verdict.remedy().is_none(),
             degradations: degradations.iter().map(ToString::to_string).collect(),

@@ -66,8 +66,26 @@ impl Claims {
         (hash & (u64::MAX >> 2)) as i64
     }
 
+    /// A claim that is made inside `depth` other claims of its card locks this key too. That lock
+    /// tells it from the outer claims even when its record has ended and only its children are left.
+    pub fn inner_key(uuid: &GpuUuid, depth: usize) -> i64 {
+        Self::key(&GpuUuid(format!("{uuid}/{depth}")))
+    }
+
     pub fn holds(&self, uuid: &GpuUuid) -> bool {
-        let key = Self::key(uuid);
+        self.holds_key(Self::key(uuid))
+    }
+
+    /// Returns inside how many claims a new claim of a card would be.
+    pub fn depth(&self, uuid: &GpuUuid) -> usize {
+        if self.holds(uuid) {
+            self.records_of(uuid).count()
+        } else {
+            0
+        }
+    }
+
+    pub fn holds_key(&self, key: i64) -> bool {
         self.held.iter().any(|range| range.contains(&key))
     }
 

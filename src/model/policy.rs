@@ -23,9 +23,10 @@ pub struct Policy {
 /// except in `pick` and `run`.
 #[derive(Clone, Debug, Default)]
 pub struct Requester {
-    /// The process for which the GPUs are to be claimed.
+    /// The process of `--claim-for`.
     pub holder: Option<ProcessId>,
-    /// The processes from which the requester descends.
+    /// The processes from which the requester descends. `run` counts its own among them, because it
+    /// may have replaced a shell or another `run`.
     pub ancestors: Vec<ProcessId>,
     pub slurm_job: Option<String>,
 }

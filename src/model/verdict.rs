@@ -47,10 +47,12 @@ impl Verdict {
     }
 
     /// Returns the causes that make it unhealthy. The one with the remedy to give comes first.
-    pub fn ailments(&self) -> Vec<Cause> {
+    pub fn health_causes(&self) -> Vec<Cause> {
         let causes = self.causes.iter().copied();
-        let ailments = causes.filter(|cause| cause.row().remedy.is_some());
-        ailments.sorted_by_key(|cause| cause.row().remedy).collect()
+        let health_causes = causes.filter(|cause| cause.row().remedy.is_some());
+        health_causes
+            .sorted_by_key(|cause| cause.row().remedy)
+            .collect()
     }
 
     pub fn remedy(&self) -> Option<Remedy> {

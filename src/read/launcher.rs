@@ -38,9 +38,6 @@ pub fn slurm_job() -> Option<String> {
 }
 
 /// A process that no launcher has started is the only rank.
-///
-/// mpirun and srun bind each rank without regard to its card. So the CPUs to divide are not this
-/// process's own there, but those that the launcher had to give.
 pub fn local_rank() -> anyhow::Result<Rank> {
     let alone = Rank {
         number: 0,
@@ -48,22 +45,36 @@ pub fn local_rank() -> anyhow::Result<Rank> {
         cards: None,
         cpus: own_affinity()?,
     };
-    if let Some(number) = count("LOCAL_RANK")? {
-        return Ok(Rank {
-            number,
-            ranks: count("LOCAL_WORLD_SIZE")?,
-            ..alone
-        });
+    let Some(number) = count("LOCAL_RANK")? else {
+        return Ok(rank_of_mpi_or_slurm(&alone.cpus)?.unwrap_or(alone));
+    };
+    let ranks = count("LOCAL_WORLD_SIZE")?;
+    // Many scripts set only LOCAL_RANK, from the variable of mpirun or srun.
+    if ranks.is_none()
+        && let Some(rank) = rank_of_mpi_or_slurm(&alone.cpus)?
+        && rank.number == number
+    {
+        return Ok(rank);
     }
+    Ok(Rank {
+        number,
+        ranks,
+        ..alone
+    })
+}
+
+/// mpirun and srun bind each rank without regard to its card. So the CPUs to divide are not this
+/// process's own, but those that the launcher had to give.
+fn rank_of_mpi_or_slurm(own_cpus: &CpuSet) -> anyhow::Result<Option<Rank>> {
     for (rank_variable, size_variable) in MPI_VARIABLES {
         if let Some(number) = count(rank_variable)? {
-            return Ok(Rank {
+            return Ok(Some(Rank {
                 number,
                 ranks: count(size_variable)?,
                 cards: None,
                 // In a container, the launcher cannot be seen.
-                cpus: parents_affinity().unwrap_or(alone.cpus),
-            });
+                cpus: parents_affinity().unwrap_or(own_cpus.clone()),
+            }));
         }
     }
     // A batch script has a local id too, but it is no step.
@@ -76,16 +87,16 @@ pub fn local_rank() -> anyhow::Result<Rank> {
             })?;
         let of_step = variable("SLURM_CPU_BIND_LIST").and_then(|masks| union_of_masks(&masks));
         let has_masks = variable("SLURM_CPU_BIND_TYPE").is_some_and(|it| it == "mask_cpu:");
-        return Ok(Rank {
+        return Ok(Some(Rank {
             number,
             ranks: Some(ranks),
             cards: count("SLURM_GPUS_ON_NODE")?,
             cpus: of_step
-                .filter(|cpus| has_masks && alone.cpus.is_subset(cpus))
-                .unwrap_or(alone.cpus),
-        });
+                .filter(|cpus| has_masks && own_cpus.is_subset(cpus))
+                .unwrap_or(own_cpus.clone()),
+        }));
     }
-    Ok(alone)
+    Ok(None)
 }
 
 fn variable(name: &str) -> Option<String> {

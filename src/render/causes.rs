@@ -18,9 +18,11 @@ pub struct Explanation {
 
 /// Returns `None` for a card or a slice that is healthy.
 pub fn explain(snapshot: &Snapshot, gpu: &Gpu, verdict: &Verdict) -> Option<Explanation> {
-    let ailments = verdict.ailments();
-    let first = ailments.first()?.row();
-    let mut sentences = ailments.iter().map(|cause| sentence(snapshot, gpu, *cause));
+    let health_causes = verdict.health_causes();
+    let first = health_causes.first()?.row();
+    let mut sentences = health_causes
+        .iter()
+        .map(|cause| sentence(snapshot, gpu, *cause));
     let remedy = or_empty(first.remedy);
     Some(Explanation {
         sentences: sentences.join(" "),

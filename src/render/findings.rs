@@ -88,7 +88,7 @@ fn headline(problem: &Problem) -> String {
         ProblemKind::Recovering(gpu, sound_for) => {
             let time = humantime::format_duration(Duration::from_secs(sound_for.as_secs()));
             let label = gpu.label();
-            format!("{label} was faulty until {time} ago, and has not been sound for long enough")
+            format!("{label} was faulty until {time} ago, and --recover-after has not passed yet")
         }
         ProblemKind::UnidentifiedGpus(number) => {
             let gpus = count(number, "failing GPU");
@@ -119,7 +119,7 @@ fn explanation(snapshot: &Snapshot, problem: &Problem) -> Explanation {
         ProblemKind::Gpu(gpu) => of_verdict(gpu, &gpu.verdict),
         ProblemKind::Slice(gpu, slice) => of_verdict(gpu, &slice.verdict),
         ProblemKind::Recovering(..) => of(
-            "A card counts as faulty until it has been sound for --recover-after.",
+            "A card counts as faulty until it has been free of faults for --recover-after.",
             "Wait, or run `topo-exporter forget` if it has been repaired.",
         ),
         ProblemKind::UnidentifiedGpus(_) => of(

@@ -82,7 +82,10 @@ fn models(machine: &RemoteMachine) -> String {
 }
 
 fn add_host(screen: &mut Screen, start: &str, machine: &RemoteMachine, widths: &Widths) {
-    if machine.cards.is_empty() {
+    if machine.cards.is_empty() && machine.inventory.may_be_incomplete {
+        let problem = "cannot list its GPUs, because NVML does not work";
+        return screen.add_coloured([start, problem, ""], Colour::Red);
+    } else if machine.cards.is_empty() {
         return screen.add(&format!("{start}shows no NVIDIA GPU"));
     }
     let capacity = Capacity::of([&machine.inventory]);
@@ -93,7 +96,12 @@ fn add_host(screen: &mut Screen, start: &str, machine: &RemoteMachine, widths: &
     };
     let mut line = Line::default();
     screen.push(&mut line, start, None);
-    let colour = (whole.available > 0).then_some(Colour::Green);
+    let colour = if machine.problems.is_empty() {
+        (whole.available > 0).then_some(Colour::Green)
+    } else {
+        // The total may lack a card.
+        Some(Colour::Red)
+    };
     screen.push(&mut line, &available, colour);
     let padding = AVAILABLE_WIDTH.saturating_sub(available.len()) + 1;
     screen.push(&mut line, &" ".repeat(padding), None);
@@ -177,8 +185,7 @@ fn add_problems(screen: &mut Screen, machine: &RemoteMachine) {
 
 /// Returns a text such as `faulty (xid); next step: reset`, or `None` for a card without a problem.
 fn trouble(device: &Device, card: &RemoteCard) -> Option<String> {
-    // The first release gives no remedy.
-    if card.remedy.is_none() && !matches!(card.state.as_str(), "faulty" | "unknown") {
+    if device.is_healthy {
         return None;
     }
     let mut text = card.state.clone();

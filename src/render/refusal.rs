@@ -11,7 +11,7 @@ use super::{
     text::{count, plain, size, without_vendor},
 };
 use crate::{
-    model::{Cause, Device, DeviceForm, HostReply, Inventory, Snapshot, Verdict},
+    model::{Cause, Device, DeviceForm, HostReply, Inventory, RemoteMachine, Snapshot, Verdict},
     select::Wanted,
 };
 
@@ -51,9 +51,7 @@ pub fn of_machine(snapshot: &Snapshot, inventory: &Inventory, wanted: &Wanted) -
     }
     remarks.extend(alternatives(inventory, wanted));
     if let Some(masked) = summary::masked(snapshot) {
-        remarks.push(format!(
-            "{masked}. With --gpu.visible=all, no mask applies."
-        ));
+        remarks.push(format!("{masked}. Use --gpu.visible=all to ignore masks."));
     }
     lines.extend(remarks.into_iter().map(|remark| format!("  - {remark}")));
     lines.iter().map(|line| plain(line) + "\n").collect()
@@ -66,7 +64,11 @@ pub fn of_hosts(replies: &[HostReply], wanted: &Wanted) -> String {
     for HostReply { host, machine } in replies {
         match machine {
             Ok(machine) => {
-                lines.push(format!("  {host} {}", shortage(&machine.inventory, wanted)));
+                lines.push(format!(
+                    "  {host} {}{}",
+                    shortage(&machine.inventory, wanted),
+                    remote_reasons(machine, wanted)
+                ));
                 remarks.extend(alternatives(&machine.inventory, wanted));
             }
             Err(cause) => lines.push(format!("  {host} {cause}")),
@@ -74,6 +76,16 @@ pub fn of_hosts(replies: &[HostReply], wanted: &Wanted) -> String {
     }
     lines.extend(remarks.iter().unique().map(|it| format!("  - {it}")));
     lines.iter().map(|line| plain(line) + "\n").collect()
+}
+
+/// Returns a text such as ` (reasons: processes, lost)`, unless no card's state is the obstacle.
+fn remote_reasons(machine: &RemoteMachine, wanted: &Wanted) -> String {
+    let mut reasons = machine.cards.iter().flat_map(|card| &card.reasons).unique();
+    let reasons = reasons.join(", ");
+    if reasons.is_empty() || wanted.supply(&machine.inventory).is_hopeless {
+        return String::new();
+    }
+    format!(" (reasons: {reasons})")
 }
 
 fn request(wanted: &Wanted) -> String {
@@ -138,7 +150,10 @@ fn shortage(inventory: &Inventory, wanted: &Wanted) -> String {
 fn alternatives(inventory: &Inventory, wanted: &Wanted) -> Vec<String> {
     let others = || inventory.devices.iter().filter(|it| !wanted.fits_form(it));
     let mut remarks = Vec::new();
-    if wanted.supply(inventory).acceptable > 0 {
+    let supply = wanted.supply(inventory);
+    if supply.is_hopeless && supply.large_enough > 0 {
+        remarks.push(format!("Lower --gpus to {} or less.", supply.large_enough));
+    } else if supply.acceptable > 0 {
         remarks.push("A lower --gpus would succeed now.".into());
     }
     let profiles = others().filter_map(Device::profile).unique();

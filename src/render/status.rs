@@ -73,7 +73,7 @@ pub fn render(snapshot: &Snapshot, problems: &[Problem], extras: Extras, style: 
     }
     if extras.links && !snapshot.gpus.is_empty() {
         table.screen.add("");
-        for line in link_lines(snapshot) {
+        for line in link_lines(snapshot, style.columns) {
             table.screen.add(&line);
         }
     }
@@ -197,18 +197,30 @@ fn bar(memory: &GpuMemory) -> String {
     format!("[{filled:.<BAR_CELLS$}]")
 }
 
-/// Returns the table of links, with each GPU's nearest NICs as its last column.
-fn link_lines(snapshot: &Snapshot) -> Vec<String> {
-    let matrix = text::link_matrix(snapshot);
-    let cell_width = matrix.iter().flatten().map(String::len).max().unwrap_or(0);
-    let mut nic_column = vec!["Nearest NICs".to_owned()];
-    for gpu in &snapshot.gpus {
-        nic_column.push(text::nics(gpu).join(", "));
+/// Returns the table of links, with each GPU's nearest NICs as its last column. A table that is too
+/// wide comes in several parts.
+fn link_lines(snapshot: &Snapshot, columns: Option<usize>) -> Vec<String> {
+    let mut table = text::link_matrix(snapshot);
+    let link_width = table.iter().flatten().map(String::len).max().unwrap_or(0);
+    table[0].push("Nearest NICs".into());
+    for (row, gpu) in table[1..].iter_mut().zip(&snapshot.gpus) {
+        row.push(text::nics(gpu).join(", "));
     }
+    let names = || -> Vec<String> { table.iter().map(|row| cell(&row[0], link_width)).collect() };
     let mut lines = Vec::new();
-    for (row, nics) in matrix.iter().zip(nic_column) {
-        let cells = row.iter().map(|cell| format!("{cell:cell_width$} "));
-        lines.push(cells.collect::<String>() + &nics);
+    let mut part = names();
+    for column in 1..table[0].len() {
+        let width = width_of(table.iter().map(|row| row[column].as_str()), usize::MAX);
+        let width = width.max(link_width);
+        if columns.is_some_and(|columns| part[0].len() + 1 + width > columns) {
+            lines.append(&mut part);
+            lines.push(String::new());
+            part = names();
+        }
+        for (line, row) in part.iter_mut().zip(&table) {
+            *line += &format!(" {}", cell(&row[column], width));
+        }
     }
+    lines.append(&mut part);
     lines
 }

@@ -219,12 +219,12 @@ impl Shared {
 }
 
 fn health_differs(previous: &Snapshot, current: &Snapshot) -> bool {
-    let ailments = |gpu: &Gpu| (gpu.identity.address, gpu.verdict.ailments());
+    let health_causes = |gpu: &Gpu| (gpu.identity.address, gpu.verdict.health_causes());
     !previous
         .gpus
         .iter()
-        .map(ailments)
-        .eq(current.gpus.iter().map(ailments))
+        .map(health_causes)
+        .eq(current.gpus.iter().map(health_causes))
 }
 
 fn supervisor(

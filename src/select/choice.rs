@@ -7,13 +7,15 @@ use std::cmp::Reverse;
 use itertools::Itertools;
 
 use super::{
-    groups::{Groups, Place, groups, same_node},
+    groups::{Budget, Groups, Place, groups, same_node},
     wanted::Wanted,
 };
 use crate::model::{CpuSet, Device, Inventory, Link, NodeSet};
 
 /// All choices are compared if there are at most this many. There are 12,870 of 8 GPUs out of 16.
 const MAX_CHOICES: u64 = 50_000;
+/// This is the limit while hundreds of hosts are ranked. It covers every choice among 8 GPUs.
+const MAX_CHOICES_TO_RANK_A_HOST: u64 = 100;
 const GIBIBYTE: u64 = 1 << 30;
 
 /// The devices that were picked, and what is next to them.
@@ -22,12 +24,11 @@ pub struct Selection {
     pub nodes: NodeSet,
     /// The accessible CPUs that are local to any of the devices.
     pub cpus: CpuSet,
-    quality: Quality,
 }
 
 /// How good a choice is. The fields are compared in order, and the smallest value is the best. The
 /// lists have their worst item first, since the worst card or link paces a job.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Quality {
     /// How many of the devices the requester does not hold yet.
     new_devices: usize,
@@ -101,19 +102,25 @@ struct Addition {
 
 /// Returns the best devices for a job, or `None` if too few are acceptable.
 pub fn pick(inventory: &Inventory, wanted: &Wanted) -> Option<Selection> {
+    Some(selection(
+        inventory,
+        search(inventory, wanted, MAX_CHOICES)?,
+    ))
+}
+
+fn search(inventory: &Inventory, wanted: &Wanted, max_choices: u64) -> Option<Score> {
     let devices = inventory.devices.iter();
     let candidates: Vec<usize> = devices.positions(|it| wanted.accepts(it)).collect();
     if candidates.len() < wanted.gpus {
         return None;
     }
     let machine = Machine::new(inventory);
-    let best = if can_compare_all(candidates.len(), wanted.gpus) {
+    if can_compare_all(candidates.len(), wanted.gpus, max_choices) {
         machine.best_of(candidates.into_iter().combinations(wanted.gpus))
     } else {
         let grow_from = |&first: &usize| machine.grow_greedily(&candidates, first, wanted.gpus);
         machine.best_of(candidates.iter().map(grow_from))
-    };
-    Some(selection(inventory, best?))
+    }
 }
 
 /// Returns the machine that has the best devices for a job. Of equals it takes the one with the
@@ -125,11 +132,11 @@ pub fn best_host<'a, Name>(
     let offers = hosts.filter_map(|(name, inventory)| {
         let devices = inventory.devices.iter();
         let spare = devices.filter(|it| it.is_healthy && wanted.accepts(it));
-        Some((name, pick(inventory, wanted)?, spare.count()))
+        let score = search(inventory, wanted, MAX_CHOICES_TO_RANK_A_HOST)?;
+        Some(((score.quality, Reverse(spare.count())), name, inventory))
     });
-    let (name, selection, _) =
-        offers.min_by_key(|(_, selection, spare)| (selection.quality.clone(), Reverse(*spare)))?;
-    Some((name, selection))
+    let (_, name, inventory) = offers.min_by(|a, b| a.0.cmp(&b.0))?;
+    Some((name, pick(inventory, wanted)?))
 }
 
 fn selection(inventory: &Inventory, score: Score) -> Selection {
@@ -148,19 +155,18 @@ fn selection(inventory: &Inventory, score: Score) -> Selection {
         devices,
         nodes,
         cpus,
-        quality: score.quality,
     }
 }
 
-/// Returns whether there are at most [`MAX_CHOICES`] ways to choose `wanted` of `candidates` GPUs.
-fn can_compare_all(candidates: usize, wanted: usize) -> bool {
+/// Returns whether there are at most `max_choices` ways to choose `wanted` of `candidates` GPUs.
+fn can_compare_all(candidates: usize, wanted: usize, max_choices: u64) -> bool {
     // This builds the binomial coefficient from its smaller side, so that it grows at every step.
     let n = candidates as u64;
     let k = wanted.min(candidates - wanted) as u64;
     let mut choices = 1;
     for i in 0..k {
         choices = choices * (n - i) / (i + 1);
-        if choices > MAX_CHOICES {
+        if choices > max_choices {
             return false;
         }
     }
@@ -189,6 +195,7 @@ impl<'a> Machine<'a> {
     fn best_of(&self, choices: impl Iterator<Item = Vec<usize>>) -> Option<Score> {
         let cards = self.devices[..self.places.len()].iter();
         let available: Vec<usize> = cards.positions(|card| card.is_available).collect();
+        let budget = Budget::new();
         let mut best: Option<Score> = None;
         for choice in choices {
             let quality = self.quality(&choice);
@@ -200,7 +207,7 @@ impl<'a> Machine<'a> {
             left.retain(|card| !choice.contains(card));
             let score = Score {
                 quality,
-                groups_left: Reverse(groups(&self.places, &left)),
+                groups_left: Reverse(groups(&self.places, &left, &budget)),
                 choice,
             };
             if best.as_ref().is_none_or(|best| score < *best) {

@@ -1,8 +1,27 @@
 //! The largest groups of cards that one job can get. A card is named by its position here.
 
+use std::cell::Cell;
+
 use itertools::Itertools;
 
 use crate::model::{Link, NodeId, Snapshot};
+
+/// The search for NVLink groups takes exponential time on links that only a broken host can report.
+/// Real machines need a small part of this many steps.
+const MAX_STEPS: usize = 2_000_000;
+
+/// How many more steps the searches of one request may take. After that, groups come out too small.
+pub(super) struct Budget(Cell<usize>);
+
+impl Budget {
+    pub fn new() -> Self {
+        Self(Cell::new(MAX_STEPS))
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.0.get() == 0
+    }
+}
 
 /// The most available GPUs that one job can get within each scope.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,7 +50,7 @@ pub fn largest_groups(snapshot: &Snapshot) -> Groups {
     }
     let gpus = snapshot.gpus.iter();
     let available: Vec<usize> = gpus.positions(|gpu| gpu.verdict.is_available()).collect();
-    groups(&places, &available)
+    groups(&places, &available, &Budget::new())
 }
 
 /// Returns whether two GPUs share a node. A GPU whose node is unknown shares it only with itself.
@@ -45,30 +64,37 @@ fn has_nvlink(gpus: &[Place], a: usize, b: usize) -> bool {
 }
 
 /// Returns the sizes of the largest groups among some of the GPUs.
-pub(super) fn groups(gpus: &[Place], among: &[usize]) -> Groups {
+pub(super) fn groups(gpus: &[Place], among: &[usize], budget: &Budget) -> Groups {
     let mut numa_node = 0;
     for &gpu in among {
         let on_its_node = among.iter().filter(|&&other| same_node(gpus, gpu, other));
         numa_node = numa_node.max(on_its_node.count());
     }
     Groups {
-        nvlink: largest_clique(gpus, among, 0, 0),
+        nvlink: largest_clique(gpus, among, 0, 0, budget),
         numa_node,
     }
 }
 
 /// Returns the size of the largest set with NVLink between every two GPUs, or `to_beat` if no set
 /// is larger. The set has `members` GPUs so far, and each candidate is linked to all of those.
-fn largest_clique(gpus: &[Place], candidates: &[usize], members: usize, to_beat: usize) -> usize {
+fn largest_clique(
+    gpus: &[Place],
+    candidates: &[usize],
+    members: usize,
+    to_beat: usize,
+    budget: &Budget,
+) -> usize {
     let mut largest = to_beat.max(members);
     for (tried, &gpu) in candidates.iter().enumerate() {
         let rest = &candidates[tried + 1..];
-        if members + 1 + rest.len() <= largest {
+        if members + 1 + rest.len() <= largest || budget.is_spent() {
             break;
         }
+        budget.0.set(budget.0.get() - 1);
         let mut linked = rest.to_vec();
         linked.retain(|&other| has_nvlink(gpus, gpu, other));
-        largest = largest_clique(gpus, &linked, members + 1, largest);
+        largest = largest_clique(gpus, &linked, members + 1, largest, budget);
         // No set without a GPU that is linked to all the rest can be larger than one with it.
         // Stopping here keeps the search short on a machine with NVSwitches.
         if linked.len() == rest.len() {

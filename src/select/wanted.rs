@@ -24,7 +24,7 @@ pub struct Supply {
     pub large_enough: usize,
     /// Those that the job can have now.
     pub acceptable: usize,
-    /// There would be enough if the jobs on the healthy ones ended.
+    /// There would be enough if the jobs on them ended.
     pub is_only_busy: bool,
     /// No job's end and no repair can make enough of them acceptable.
     pub is_hopeless: bool,
@@ -105,7 +105,7 @@ impl Wanted {
         let of_form = narrow(Self::fits_form);
         let of_model = narrow(Self::may_fit_model);
         let large_enough = narrow(Self::may_be_large_enough);
-        let sound = narrow(|_, device| device.is_available || device.is_healthy);
+        let working = narrow(|_, device| device.is_available || device.is_busy);
         let acceptable = narrow(Self::accepts);
 
         // A card that could not be read may have slices.
@@ -117,7 +117,7 @@ impl Wanted {
             of_model,
             large_enough,
             acceptable,
-            is_only_busy: sound >= self.gpus,
+            is_only_busy: working >= self.gpus,
             is_hopeless: large_enough < self.gpus && !may_have_more,
         }
     }

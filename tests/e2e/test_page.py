@@ -173,13 +173,13 @@ def test_the_keyboard_copies_and_a_selected_line_for_a_taken_card_is_struck_thro
         machine.gpus[0].use(GIB, pid=4100)
         wait_for(lambda: texts(tab, "code[data-outdated]") == [first], "the line to be struck through")
         assert tab.evaluate("`${getSelection()}`") == first
-        tab.evaluate("getSelection().removeAllRanges()")
-        wait_for(lambda: texts(tab, "code.copy:not([data-outdated])") == [second], "the new line")
-
         tab.evaluate("var copied = []; addEventListener('copy', () => copied.push(`${getSelection()}`))")
-        for _ in range(2):
-            tab.press("Tab", 9)
-            tab.press("Enter", 13, "\r")
+        tab.evaluate("document.querySelector('#offer button').click()")
+        tab.press("Tab", 9)
+        wait_for(lambda: texts(tab, "code.copy:not([data-outdated])") == [second], "the new line")
+        tab.press("Enter", 13, "\r")
+        tab.press("Tab", 9)
+        tab.press("Enter", 13, "\r")
         assert tab.evaluate("copied") == [second, machine.gpus[0].uuid]
         tab.call("Emulation.setFocusEmulationEnabled", enabled=False)
 

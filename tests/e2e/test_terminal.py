@@ -113,3 +113,11 @@ def test_watch_follows_hosts(terminal, machine):
         terminal.type(f"topo-exporter status --watch --hosts={server.address}", "Enter")
         assert max(map(len, terminal.until("2 of 4    #.!."))) <= 80
     terminal.until("refused the connection")
+
+
+def test_a_wide_table_of_links_comes_in_parts(terminal, tmp_path, standin):
+    large = Machine(tmp_path / "large", standin, gpus=16)
+    status = f"STANDIN_NVML={large.nvml} topo-exporter status --links --path.rootfs={large.root}"
+    terminal.type(f"{status}; echo exit $?", "Enter")
+    lines = terminal.until("exit 0")
+    assert "      GPU12 GPU13 GPU14 GPU15 Nearest NICs" in lines and "GPU15 NODE  NODE  PIX   X" in lines

@@ -78,6 +78,7 @@ fn ranks_that_see_only_their_own_card_divide_a_node_by_its_cards() {
     for (rank, cpus) in [(0, "0,4"), (1, "1,5"), (2, "2,6"), (3, "3,7")] {
         machine.list([rank]);
         let mut command = machine.command("bind --memory=none true");
+        command.env("LOCAL_RANK", rank.to_string());
         command.env("SLURM_LOCALID", rank.to_string()).envs([
             ("SLURM_STEP_TASKS_PER_NODE", "4"),
             ("SLURM_GPUS_ON_NODE", "4"),

@@ -1,6 +1,9 @@
 //! Which cards and slices `pick` and `run` take, and how they refuse.
 
-use std::process::Command;
+use std::{
+    io::{BufRead, BufReader},
+    process::{Command, Stdio},
+};
 
 use serde_json::json;
 
@@ -120,7 +123,7 @@ fn what_a_repair_or_the_drivers_start_may_bring_is_waited_for() {
     let machine = Machine::new(2);
     let waits = |flags: &str| {
         let output = machine.run(&format!("pick --wait=10ms {flags}"));
-        output.stderr.contains("The time of --wait is up")
+        output.stderr.contains("--wait has run out")
     };
     machine.gpu(1, "fault.handle=error:15");
     assert!(waits("--gpus=2 --model=H100 --min-free=1GiB") && waits("--mig=1g.10gb"));
@@ -141,6 +144,14 @@ fn a_refusal_names_the_flags_that_would_change_it() {
     ] {
         assert!(refusal.contains(flag), "{flag}: {refusal}");
     }
+    assert!(
+        machine
+            .run("pick --gpus=3")
+            .stderr
+            .contains("Lower --gpus to 2 or less")
+    );
+    machine.gpu(1, "compute_mode=2");
+    assert!(!machine.run("pick --gpus=2").stderr.contains("--wait"));
 }
 
 #[test]
@@ -201,10 +212,16 @@ fn runs_inside_a_run_share_out_its_cards() {
 #[test]
 fn an_ancestors_claim_counts_against_a_child_that_was_not_given_the_card() {
     let machine = Machine::new(2);
-    let script =
-        "topo-exporter pick --claim-for=$$; CUDA_VISIBLE_DEVICES=0,1 topo-exporter pick; true";
-    let output = shell(&machine, script).success();
-    assert_eq!(output, format!("{}\n{}\n", uuid(0), uuid(1)));
+    for second in [
+        "CUDA_VISIBLE_DEVICES=0,1 topo-exporter pick; true",
+        "exec topo-exporter run printenv CUDA_VISIBLE_DEVICES",
+    ] {
+        let output = shell(
+            &machine,
+            &format!("topo-exporter pick --claim-for=$$; {second}"),
+        );
+        assert_eq!(output.success(), format!("{}\n{}\n", uuid(0), uuid(1)));
+    }
 }
 
 #[test]
@@ -225,4 +242,33 @@ fn a_slurm_job_gets_its_own_cards_and_no_other_jobs() {
             .contains("GPU 1 (0000:14:00.0): busy (allocated)"),
         "{output:?}"
     );
+}
+
+#[test]
+fn an_inner_run_keeps_its_card_through_its_children_or_under_the_outer_pid() {
+    let machine = Machine::new(4);
+    let print = "printenv CUDA_VISIBLE_DEVICES";
+    // `cat` holds the claim until the test closes its input.
+    let in_background = format!("topo-exporter run -- sh -c \"cat <&3 >/dev/null 2>&1 & {print}\"");
+    let second = format!("topo-exporter run -- {print}");
+    let started = machine.path("started").display().to_string();
+    let after_start = format!("(until [ -e {started} ]; do sleep 0.05; done; {second}) &");
+    let by_exec =
+        format!("exec topo-exporter run -- sh -c \"{print}; touch {started}; exec cat <&3\"");
+    for script in [
+        format!("{in_background}; {second}; true"),
+        format!("{after_start} {by_exec}"),
+    ] {
+        let script = format!("exec 3<&0; topo-exporter run --gpus=2 -- sh -c '{script}'");
+        let mut command = machine.program("sh");
+        command.args(["-c", &script.replace("topo-exporter", BINARY)]);
+        let mut job = Running::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()));
+        let lines = BufReader::new(job.0.stdout.take().unwrap()).lines();
+        let cards: Vec<String> = lines.take(2).map(Result::unwrap).collect();
+        assert_eq!(cards, [uuid(0), uuid(1)], "{script}");
+        drop(job);
+        eventually("the claims' end", || {
+            machine.metrics("").verdict(0) == "available"
+        });
+    }
 }

@@ -208,6 +208,15 @@ fn a_list_is_read_as_people_save_it_and_a_bad_one_is_refused() {
             .success()
             .starts_with("2 of 2 hosts answered")
     );
+    for list in [
+        format!("user:1234,secret@{a}"),
+        format!("user:1,@secret@{a}"),
+        format!("{a}, user:secret@{b}"),
+    ] {
+        let output = machine.run(&format!("status --hosts={list}"));
+        output.assert_refused(2, "topo-exporter");
+        assert!(!output.stderr.contains("secret") && !output.stderr.contains("1234"));
+    }
     status("# nobody\n", "").assert_refused(2, "names no host");
     status(&format!("{a}\n127.0.0.1:port\n"), "").assert_refused(2, "line 2");
     status(&"x".repeat(2 << 20), "").assert_refused(2, "larger than");

@@ -102,6 +102,16 @@ proptest! {
 }
 
 #[test]
+fn links_that_no_real_machine_has_cannot_stall_a_pick() {
+    // Each card lacks a link to just one other, which gives 2^40 largest groups.
+    let link = |a: usize, b: usize| if a / 2 == b / 2 { Link::Sys } else { LINKS[1] };
+    assert_eq!(
+        picked(&machine(&[0; 80], |_| false, link), 2),
+        Some(vec![0, 2])
+    );
+}
+
+#[test]
 fn a_machine_too_large_to_search_still_gives_a_whole_island() {
     let nodes: Vec<u32> = (0..80).map(|gpu| gpu / 4).collect();
     let machine = machine(

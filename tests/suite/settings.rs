@@ -48,7 +48,7 @@ fn the_service_and_every_subcommand_read_it_and_a_job_does_not_inherit_it() {
     }
     assert_eq!(run("check").problems(), ["2 GPUs expected, but 1 present"]);
     assert_eq!(run("pick").success().trim(), uuid(1));
-    assert!(run("status").success().contains("1 of 1 GPU available"));
+    assert!(run("status").success().contains("1 of 2 GPUs available"));
     assert!(!run("whereami").success().contains(&uuid(0)));
     let job = run("run --bind=none --memory=none -- env").success();
     assert!(job.contains(&uuid(1)) && !job.contains("TOPO_GPU"), "{job}");

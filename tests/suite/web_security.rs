@@ -380,7 +380,7 @@ fn a_file_that_blocks_stops_the_start() {
     let flag = flag(&machine, "");
     replace_with_fifo(&machine.path("root/web.yml"));
     Output::of(machine.program("timeout").args(["20", BINARY, &flag]))
-        .assert_refused(2, "web.yml: reading it");
+        .assert_refused(2, "web.yml: reading the file");
 }
 
 #[test]

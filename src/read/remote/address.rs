@@ -11,9 +11,11 @@ use percent_encoding::percent_decode_str;
 const DEFAULT_PORT: u16 = 10074;
 const MAX_HOSTS: usize = 4096;
 const MAX_FILE_BYTES: u64 = 1 << 20;
+const BAD_CREDENTIALS: &str =
+    "credentials must be USER:PASSWORD, with a comma written as %2C and a space as %20";
 const MAX_QUOTED_CHARACTERS: usize = 80;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug)]
 pub struct Address {
     /// It is as the user typed it, without a scheme, a user or a password.
     pub label: String,
@@ -34,11 +36,14 @@ pub fn parse_list(values: &[String]) -> anyhow::Result<Vec<Address>> {
     let mut addresses = Vec::new();
     for entry in values.iter().flat_map(|value| value.split(',')) {
         match entry.trim().strip_prefix('@') {
+            // This is the rest of an entry whose password has a comma.
+            Some(path) if path.contains('@') => bail!(BAD_CREDENTIALS),
             Some(path) => addresses.extend(read_file(path).with_context(|| format!("@{path}"))?),
             None => addresses.extend(parse_line(entry)?),
         }
     }
-    let addresses: Vec<Address> = addresses.into_iter().unique().collect();
+    let place = |it: &Address| (it.host.to_lowercase(), it.port, it.prefix.clone());
+    let addresses: Vec<Address> = addresses.into_iter().unique_by(place).collect();
     ensure!(!addresses.is_empty(), "the list names no host");
     ensure!(
         addresses.len() <= MAX_HOSTS,
@@ -48,13 +53,14 @@ pub fn parse_list(values: &[String]) -> anyhow::Result<Vec<Address>> {
 }
 
 fn read_file(path: &str) -> anyhow::Result<Vec<Address>> {
-    let mut text = String::new();
+    let mut bytes = Vec::new();
     let mut file = File::open(path)?.take(MAX_FILE_BYTES + 1);
-    file.read_to_string(&mut text)?;
+    file.read_to_end(&mut bytes)?;
     ensure!(
         file.limit() > 0,
         "the file is larger than {MAX_FILE_BYTES} bytes"
     );
+    let text = String::from_utf8_lossy(&bytes);
     let lines = text.trim_start_matches('\u{feff}').lines();
     let mut addresses = Vec::new();
     for (number, line) in (1..).zip(lines.flat_map(|line| line.split('\r'))) {
@@ -75,6 +81,10 @@ fn parse_line(line: &str) -> anyhow::Result<Vec<Address>> {
 fn parse(text: &str) -> anyhow::Result<Address> {
     let (scheme, rest) = text.split_once("://").unwrap_or(("", text));
     let (credentials, place) = rest.rsplit_once('@').unwrap_or(("", rest));
+    ensure!(
+        credentials.is_empty() || credentials.contains(':'),
+        BAD_CREDENTIALS
+    );
     // People paste the address of the page, of the metrics or of the snapshot.
     let label = place
         .trim_end_matches('/')

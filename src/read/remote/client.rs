@@ -176,7 +176,7 @@ fn handshake_error(error: io::Error) -> anyhow::Error {
     let untrusted = rustls::Error::from(CertificateError::UnknownIssuer);
     if error.get_ref().and_then(|inner| inner.downcast_ref()) == Some(&untrusted) {
         return anyhow!(
-            "has a certificate that is not trusted; name its authority's in SSL_CERT_FILE"
+            "has a certificate that is not trusted; set SSL_CERT_FILE to its CA's certificate"
         );
     }
     anyhow!("failed the TLS handshake: {error}")

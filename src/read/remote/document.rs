@@ -11,9 +11,9 @@ use crate::model::{
     NodeId, RemoteCard, RemoteMachine, UserProcess,
 };
 
-/// These keep a broken host from making a choice take long.
+/// These limit the memory and the time that a broken host can cost.
 const MAX_CARDS: usize = 128;
-const MAX_SLICES_OF_CARD: usize = 64;
+const MAX_SLICES_OF_CARD: usize = 8;
 
 #[derive(Deserialize)]
 struct Machine {
@@ -67,7 +67,7 @@ impl TryFrom<String> for Uuid {
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "-/".contains(c);
-        if text.is_empty() || !text.chars().all(is_plain) {
+        if !text.starts_with(char::is_alphanumeric) || !text.chars().all(is_plain) {
             return Err("a UUID is malformed");
         }
         Ok(Self(GpuUuid(text)))
@@ -104,6 +104,7 @@ struct User {
 struct Slice {
     uuid: Uuid,
     profile: Option<String>,
+    state: String,
     available: bool,
     memory: Option<GpuMemory>,
     allocations: Vec<Allocation>,
@@ -134,9 +135,18 @@ pub fn machine(body: &[u8]) -> Result<RemoteMachine, String> {
             "lists more than {MAX_CARDS} GPUs, or more than {MAX_SLICES_OF_CARD} slices of one"
         ));
     }
+    let inventory = inventory(&machine);
+    if !inventory
+        .devices
+        .iter()
+        .filter_map(Device::uuid)
+        .all_unique()
+    {
+        return Err("lists a UUID twice".into());
+    }
     Ok(RemoteMachine {
         timestamp_seconds: machine.timestamp_seconds,
-        inventory: inventory(&machine),
+        inventory,
         cards: machine.gpus.into_iter().map(card).collect(),
         problems: Vec::new(),
         document: serde_json::from_slice(body).map_err(garbled)?,
@@ -170,6 +180,7 @@ fn inventory(machine: &Machine) -> Inventory {
                 memory: slice.memory,
                 has_jobs: false,
                 is_available: slice.available,
+                is_busy: slice.state == "busy",
                 ..card.clone()
             });
         }
@@ -205,7 +216,9 @@ fn device(position: usize, gpu: &Gpu) -> Device {
         has_jobs: gpu.processes.is_some_and(|count| count > 0),
         is_available: gpu.available && gpu.uuid.is_some(),
         is_requesters: false,
-        is_healthy: gpu.remedy.is_none(),
+        // The first release gives no remedy.
+        is_healthy: gpu.remedy.is_none() && !matches!(gpu.state.as_str(), "faulty" | "unknown"),
+        is_busy: gpu.state == "busy",
         degradations: gpu.degraded.clone(),
     }
 }
@@ -236,7 +249,7 @@ fn card(gpu: Gpu) -> RemoteCard {
         state: gpu.state,
         reasons: gpu.reasons,
         remedy: gpu.remedy,
-        utilization_ratio: gpu.utilization_ratio,
+        utilization_ratio: gpu.utilization_ratio.filter(|it| (0.0..=1.0).contains(it)),
         holders: holders.filter(|name| !name.is_empty()).unique().collect(),
         processes: gpu
             .process_list

@@ -20,7 +20,7 @@ pub fn client_config() -> anyhow::Result<ClientConfig> {
     if found.certs.is_empty() {
         let cause = found.errors.first().map(|error| format!(" ({error})"));
         bail!(
-            "no certificate is trusted{}; name the file of your authority in SSL_CERT_FILE",
+            "no certificate is trusted{}; set SSL_CERT_FILE to your CA's certificate",
             cause.unwrap_or_default()
         );
     }

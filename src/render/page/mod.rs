@@ -3,6 +3,7 @@
 //! It is complete without its script, which only fetches it again and applies the differences.
 
 use askama::Template;
+use itertools::Itertools;
 
 use super::{
     causes,
@@ -154,9 +155,11 @@ fn key(gpu: &Gpu) -> String {
     }
 }
 
+/// Returns the largest processes by PID, so that rows do not swap places while they are read.
 fn process_rows(snapshot: &Snapshot, holders: &Holders) -> Vec<ProcessRow> {
     let now = snapshot.timestamp_seconds();
     let shown = holders.processes.iter().take(MAX_PROCESSES);
+    let shown = shown.sorted_by_key(|process| process.pid);
     shown.map(|process| ProcessRow::new(process, now)).collect()
 }
 

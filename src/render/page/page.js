@@ -121,7 +121,14 @@ async function refresh() {
 
 /** @param {HTMLButtonElement} button */
 function copy(button) {
-  selection.selectAllChildren(/** @type {Element} */ (button.previousElementSibling));
+  const text = /** @type {Element} */ (button.previousElementSibling);
+  if (text.hasAttribute("data-outdated")) {
+    selection.removeAllRanges();
+    button.textContent = "Try again";
+    refresh();
+    return;
+  }
+  selection.selectAllChildren(text);
   // The newer clipboard API does not exist on a page that is served without TLS.
   if (document.execCommand("copy")) {
     selection.removeAllRanges();
@@ -135,6 +142,9 @@ machine.addEventListener("click", ({ target }) => {
 });
 machine.addEventListener("focusin", ({ target }) => {
   if (target instanceof Element && target.matches("code")) selection.selectAllChildren(target);
+});
+machine.addEventListener("focusout", ({ target }) => {
+  if (target instanceof Element && target.matches("code")) selection.removeAllRanges();
 });
 document.addEventListener("visibilitychange", refresh);
 // Back may bring the page out of the browser's cache.
