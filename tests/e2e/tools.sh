@@ -19,21 +19,51 @@ own_apt() {
         -o APT::Sandbox::User="$(id -un)" "$@"
 }
 
+# apt as on an arm64 machine that has nothing installed, so that dpkg here needs no second architecture.
+arm64_apt() {
+    own_apt -o Dir::State::lists="$scratch/arm64/lists" -o Dir::Cache="$scratch/arm64/cache" \
+        -o Dir::State::status=/dev/null -o APT::Architecture=arm64 -o APT::Architectures=arm64 "$@"
+}
+
+# update_once APT: fetches the package lists of own_apt or arm64_apt, unless this run already has.
+update_once() {
+    command -v apt-get >/dev/null || fail "$name comes from Debian's packages, and apt-get is missing"
+    if [[ ! -e $scratch/$1.updated ]]; then
+        mkdir -p "$scratch"/{,arm64/}{lists/partial,cache}
+        "$1" update
+        touch "$scratch/$1.updated"
+    fi
+}
+
+# with_dependencies APT PACKAGE...: prints them, and the dependencies that APT would install.
+with_dependencies() {
+    update_once "$1" >&2
+    printf '%s\n' "${@:2}"
+    "$1" install --simulate --no-install-recommends "${@:2}" | awk '$1 == "Inst" { print $2 }'
+}
+
+# unpack_only APT FOLDER PACKAGE...: unpacks them into FOLDER, without their dependencies.
+unpack_only() {
+    update_once "$1"
+    local debs deb
+    debs=$(mktemp -d -p "$scratch")
+    (cd "$debs" && "$1" download "${@:3}")
+    for deb in "$debs"/*.deb; do
+        dpkg -x "$deb" "$2"
+    done
+}
+
+# unpack_with_dependencies APT FOLDER PACKAGE...
+unpack_with_dependencies() {
+    local packages
+    packages=$(with_dependencies "$1" "${@:3}" | sort -u)
+    # shellcheck disable=SC2086 # One word per package.
+    unpack_only "$1" "$2" $packages
+}
+
 # unpack_debs PACKAGE...: unpacks them into $dir, with the dependencies that this machine lacks.
 unpack_debs() {
-    command -v apt-get >/dev/null || fail "$name comes from Debian's packages, and apt-get is missing"
-    if [[ ! -d $scratch/lists ]]; then
-        mkdir -p "$scratch/lists/partial" "$scratch/cache"
-        own_apt update
-    fi
-    local debs missing deb
-    debs=$(mktemp -d -p "$scratch")
-    missing=$(own_apt install --simulate --no-install-recommends "$@" | awk '$1 == "Inst" { print $2 }')
-    # shellcheck disable=SC2046 # One word per package.
-    (cd "$debs" && own_apt download $(printf '%s\n' "$@" "$missing" | sort -u))
-    for deb in "$debs"/*.deb; do
-        dpkg -x "$deb" "$dir"
-    done
+    unpack_with_dependencies own_apt "$dir" "$@"
 }
 
 # conda_env SPEC...: makes $dir an environment with these conda-forge packages; programs are in $dir/bin.
