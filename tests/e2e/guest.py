@@ -8,7 +8,7 @@ import re
 import shutil
 import socket
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -30,6 +30,7 @@ HARDWARE = """
     -device bochs-display,bus=rp0,romfile= -device bochs-display,bus=rp1,romfile=
 """
 
+# The kernel passes SHELL_PORT on from its command line.
 INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
 mkdir -p /dev /proc /sys /tmp
@@ -39,7 +40,7 @@ mount -t sysfs sys /sys
 mount -t cgroup2 cgroup /sys/fs/cgroup
 ip link set lo up
 export STANDIN_NVML=/nvml TOPO_NVML_LIBRARY=/libnvidia-ml.so.1 TOPO_CLAIMS_DIR=/tmp/claims
-exec <>/dev/ttyS1 >&0 2>&0
+exec <>/dev/$SHELL_PORT >&0 2>&0
 stty raw -echo
 echo "exit status 0"
 while read -r command; do
@@ -80,12 +81,18 @@ def build_module(folder: Path) -> Path:
     return folder / "say.ko"
 
 
-def pack_initramfs(folder: Path) -> Path:
-    root, busybox = folder / "root", tool("kernel", "bin/busybox")
+def make_root(root: Path, busybox: Path) -> None:
+    """Writes what every guest has: an init that serves the shell, and the stand-in's script for two GPUs."""
     write(root, {"init": INIT, "nvml/driver": "gpus=0,1\nversion=580.95.05"})
     (root / "init").chmod(0o755)
     (root / "bin").mkdir()
     shutil.copy(busybox, root / "bin")
+    for slot, bus in enumerate(GPU_BUS):
+        file = Path(shutil.copy(REPO / "tests/standin/healthy-gpu", root / f"nvml/gpu{slot}"))
+        script(file, {"uuid": f"GPU-00000000-0000-0000-0000-{slot:012}", "bus": bus, "minor": slot})
+
+
+def add_programs(root: Path, folder: Path) -> None:
     run("strip", "-o", root / "bin/topo-exporter", BINARY)
     build_standin(root)
     shutil.copy(build_module(folder / "module"), root)
@@ -93,29 +100,38 @@ def pack_initramfs(folder: Path) -> Path:
         copy = root / library.lstrip("/")
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(library, copy)
-    for slot, bus in enumerate(GPU_BUS):
-        file = Path(shutil.copy(REPO / "tests/standin/healthy-gpu", root / f"nvml/gpu{slot}"))
-        script(file, {"uuid": f"GPU-00000000-0000-0000-0000-{slot:012}", "bus": bus, "minor": slot})
-    archive = folder / "initramfs"
+
+
+def pack_initramfs(root: Path) -> Path:
+    archive = root.with_name("initramfs")
     names = "".join(f"{path.relative_to(root)}\n" for path in sorted(root.rglob("*")))
-    run(busybox, "cpio", "-o", "-H", "newc", "-F", archive, stdin=names, cwd=root)
+    run(tool("kernel", "bin/busybox"), "cpio", "-o", "-H", "newc", "-F", archive, stdin=names, cwd=root)
     return archive
 
 
 @contextmanager
-def boot(folder: Path) -> Iterator[Guest]:
-    console = folder / "console"
+def start(qemu: Sequence[str | Path], root: Path, kernel_flags: str, timeout_s: float = 120) -> Iterator[Guest]:
+    """Boots `root` as an initramfs. The QEMU command must give the character device `shell` to a serial port."""
+    console = root.with_name("console")
     console.touch()
     ours, theirs = socket.socketpair()
-    ours.settimeout(120)
-    command = [str(tool("qemu", "qemu")), *HARDWARE.split()]
-    command += ["-kernel", str(tool("kernel", "vmlinuz")), "-initrd", str(pack_initramfs(folder))]
+    ours.settimeout(timeout_s)
+    command = [qemu[0], "-serial", f"file:{console}", "-chardev", f"socket,id=shell,fd={theirs.fileno()}", *qemu[1:]]
     # At fixed addresses, QEMU translates the binary once rather than at each start.
-    command += ["-append", "console=ttyS0 quiet panic=-1 norandmaps", "-serial", f"file:{console}"]
-    command += ["-chardev", f"socket,id=shell,fd={theirs.fileno()}", "-serial", "chardev:shell"]
-    with ours, subprocess.Popen(command, pass_fds=[theirs.fileno()]) as qemu:
+    command += ["-initrd", pack_initramfs(root), "-append", f"{kernel_flags} quiet panic=-1 norandmaps"]
+    with ours, subprocess.Popen(command, pass_fds=[theirs.fileno()]) as process:
         theirs.close()
         try:
             yield Guest(ours, console)
         finally:
-            qemu.kill()
+            process.kill()
+
+
+@contextmanager
+def boot(folder: Path) -> Iterator[Guest]:
+    root = folder / "root"
+    make_root(root, tool("kernel", "bin/busybox"))
+    add_programs(root, folder)
+    options = [*HARDWARE.split(), "-serial", "chardev:shell", "-kernel", str(tool("kernel", "vmlinuz"))]
+    with start([tool("qemu", "qemu"), *options], root, "console=ttyS0 SHELL_PORT=ttyS1") as guest:
+        yield guest
