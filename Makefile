@@ -1,9 +1,10 @@
 VENV := .tools/venv/bin
 NODE_TOOLS := .tools/javascript/node_modules/.bin
 RELEASE := target/release/topo-exporter
+ARM64_RELEASE := target/aarch64-unknown-linux-gnu/release/topo-exporter
 E2E_TOOLS := python prometheus alertmanager slurm grafana-schema qemu kernel chromium kubernetes monitoring-schemas systemd
 
-.PHONY: run demo test test-all docs lint e2e e2e-tools hardware bench bench-job bench-standin soak fleet cluster dist release packages
+.PHONY: run demo test test-all docs lint e2e e2e-tools hardware bench bench-job bench-standin soak fleet cluster dist dist-arm64 release packages
 
 run: packages
 	cargo run --release --locked -- serve $(FLAGS)
@@ -73,6 +74,12 @@ cluster:
 
 dist: packages
 	deploy/dist.sh
+
+# This cross-builds on x86-64. On an arm64 host, use `make dist`.
+dist-arm64: packages
+	deploy/cross-arm64.sh
+	tests/e2e/tools.sh arm64-emulator
+	EMULATOR=.tools/arm64-emulator/run deploy/dist.sh $(ARM64_RELEASE)
 
 release: packages
 	cargo build --release --locked

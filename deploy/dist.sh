@@ -1,9 +1,12 @@
 #!/usr/bin/env bash
-# Builds a .deb and a tarball for this machine's architecture. Needs dpkg-deb and readelf.
+# Builds a .deb and a tarball for the binary's architecture. Needs dpkg-deb and readelf.
 #
 # Usage: deploy/dist.sh [BINARY [FOLDER]]
-#   BINARY  one built with --features static-hwloc; without it, cargo builds one
+#   BINARY  one built with --features static-hwloc; without it, cargo builds one for this machine
 #   FOLDER  where the packages go; dist/ by default
+#
+# The binary writes its own man page and completions. If this machine cannot run it, set EMULATOR
+# to a program that can.
 set -euo pipefail
 umask 022
 repo=$(realpath "$(dirname "$0")/..")
@@ -18,18 +21,26 @@ if [ -z "$binary" ]; then
 fi
 binary=$(realpath "$binary")
 
+processor=$(LC_ALL=C readelf --file-header "$binary" | sed -n 's/^ *Machine: *//p')
+case $processor in
+*X86-64) machine=x86_64 architecture=amd64 ;;
+AArch64) machine=aarch64 architecture=arm64 ;;
+*) machine=$(uname -m) architecture=$(dpkg --print-architecture) ;;
+esac
+exporter() { ${EMULATOR:+"$EMULATOR"} "$binary" "$@"; }
+
 libraries=$(readelf --dynamic "$binary" | sed -n 's/.*(NEEDED).*\[\(.*\)\]/\1/p')
 if others=$(grep -Ev '^(ld-linux.*|lib(c|m|dl|rt|pthread|gcc_s))\.so\.[0-9]+$' <<<"$libraries"); then
     echo "$binary needs ${others//$'\n'/, }: build it with --features static-hwloc" >&2
     exit 2
 fi
 glibc=$(readelf --version-info "$binary" | sed -n 's/.*Name: GLIBC_\([0-9.]*\) .*/\1/p' | sort -V | tail -n 1)
-version=$("$binary" --version | cut -d' ' -f2)
+version=$(exporter --version | cut -d' ' -f2)
 
 root=$work/root
 put() { install -D -m "$1" "$2" "$root/$3"; }
 generate() {
-    "$binary" "${@:2}" >"$work/generated"
+    exporter "${@:2}" >"$work/generated"
     put 644 "$work/generated" "$1"
 }
 put 755 "$binary" usr/bin/topo-exporter
@@ -47,10 +58,9 @@ mkdir "$root/usr/share/topo-exporter"
 cp -R "$repo/deploy/slurm" "$repo/deploy/spark" "$root/usr/share/topo-exporter"
 
 mkdir -p "$out"
-name=topo-exporter-$version-linux-$(uname -m)
+name=topo-exporter-$version-linux-$machine
 tar -C "$root" --owner=0 --group=0 --sort=name --transform "s,^,$name/," -czf "$out/$name.tar.gz" etc usr
 
-architecture=$(dpkg --print-architecture)
 size_kib=$(du -sk "$root" | cut -f1)
 for script in postinst prerm postrm; do
     put 755 "$repo/deploy/debian/$script" "DEBIAN/$script"
