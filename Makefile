@@ -4,7 +4,7 @@ RELEASE := target/release/topo-exporter
 ARM64_RELEASE := target/aarch64-unknown-linux-gnu/release/topo-exporter
 E2E_TOOLS := python prometheus alertmanager slurm grafana-schema qemu kernel chromium kubernetes monitoring-schemas systemd
 
-.PHONY: run demo test test-all docs lint e2e e2e-tools hardware bench bench-job bench-standin soak fleet cluster dist dist-arm64 release packages
+.PHONY: run demo test test-all docs lint e2e e2e-tools hardware bench bench-job bench-standin soak fleet cluster arm64 dist dist-arm64 release packages
 
 run: packages
 	cargo run --release --locked -- serve $(FLAGS)
@@ -71,6 +71,12 @@ cluster:
 	cargo build --release --locked --features static-hwloc
 	tests/e2e/tools.sh python qemu kernel kubernetes debian
 	TOPO_EXPORTER_BIN=$(RELEASE) $(VENV)/pytest -s tests/cluster
+
+arm64: dist-arm64
+	@tests/system-packages.sh e2e
+	cargo build --locked --features static-hwloc
+	tests/e2e/tools.sh python kernel arm64-qemu arm64-kernel arm64-kernel-64k arm64-debian
+	$(VENV)/pytest tests/arm64
 
 dist: packages
 	deploy/dist.sh

@@ -1,0 +1,201 @@
+"""The arm64 binary on real arm64 kernels with 4 KiB and 64 KiB pages, and beside the x86-64 binary."""
+
+import difflib
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from arm64_guest import ARM64_BINARY, DISTANCES, KERNELS, boot, download, make_root
+
+from guest import GPU_BUS, Guest
+from harness import BINARY, Scrape, exporter, run, wait_for
+from machine import GIB, Machine, script
+
+# Emulation is slow, and every scrape must be a new sample.
+FLAGS = ["--sample.min-interval=0s", "--sample.timeout=60s", "--metrics.dcgm=both"]
+TIMES = "topo_source_duration_seconds|topo_gpu_fault_last_timestamp_seconds"
+FREE_MEMORY = "topo_memory_available_bytes|topo_numa_node_memory_(?:free|available)_bytes"
+GPU_NODE = 3
+
+
+@pytest.fixture(scope="module")
+def machine(tmp_path_factory, standin):
+    """A made-up machine that is larger than the guest, with GPUs in several states."""
+    made = Machine(tmp_path_factory.mktemp("machine"), standin, gpus=8, nodes=2, cores_per_node=72, nics=True)
+    for gpu in made.gpus[:4]:
+        gpu.set(nvlinks=",".join(["switch"] * 18), fabric="3,0")
+    made.add_process(4242, "trainer", 1000)
+    made.gpus[1].use(60 * GIB, 4242, utilization=97)
+    made.gpus[2].set(remapped="1,2,1,1", ecc="5000000000,3", throttle=0x44, pcie_width=8)
+    # Bytes above 127 are negative in a C string on x86-64, and positive on arm64.
+    made.gpus[3].set(name="NVIDIA GH200 ünïcode")
+    made.split(made.gpus[7], [0, 30 * GIB])
+    return made
+
+
+@pytest.fixture(scope="module", params=KERNELS, ids=lambda kib: f"{kib}KiB")
+def page_kib(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def guest(tmp_path_factory, machine, page_kib):
+    root = make_root(tmp_path_factory.mktemp("guest"))
+    script(root / "nvml/gpu0", {"memory_node": GPU_NODE})
+    shutil.copytree(machine.root, root / "machine/root", symlinks=True)
+    shutil.copytree(machine.nvml, root / "machine/nvml", ignore=shutil.ignore_patterns("xids"))
+    with boot(root, page_kib) as booted:
+        # dcgm-exporter's series carry the host's name.
+        booted.sh(f"hostname {run('uname', '-n').strip()} && mkfifo /machine/nvml/xids")
+        serve(booted, 10074)
+        yield booted
+
+
+def serve(guest: Guest, port: int, *flags: str, env: str = "") -> None:
+    command = " ".join([env, "topo-exporter serve", f"--web.listen-address=127.0.0.1:{port}", *FLAGS, *flags])
+    guest.sh(f"touch /tmp/log{port}; {command} >/tmp/log{port} 2>&1 & echo $! >/tmp/pid{port}")
+    log = f"cat /tmp/log{port} && kill -0 $(cat /tmp/pid{port})"
+    wait_for(lambda: "listening" in guest.sh(log), "the exporter", 60)
+
+
+def scrape(guest: Guest, port: int = 10074) -> Scrape:
+    return Scrape(guest.sh(f"wget -q -O - http://127.0.0.1:{port}/metrics") + "\n")
+
+
+def per_node(metrics: Scrape, name: str) -> dict[int, float]:
+    return {int(series.labels["numa_node"]): series.value for series in metrics.select(f"topo_numa_node_{name}")}
+
+
+def differences(x86_64: Scrape, arm64: Scrape, moving: str) -> str:
+    """Compares every line, in order. For the families that match `moving`, the labels count and the values do not."""
+    left, right = (
+        [re.sub(rf"^((?:{moving})\b.*) \S+$", r"\1", line) for line in each.text.splitlines()]
+        for each in (x86_64, arm64)
+    )
+    return "\n".join(difflib.unified_diff(left, right, "x86-64", "arm64", n=0, lineterm=""))
+
+
+def copy_kernel_files(guest: Guest, target: Path) -> None:
+    """Makes a root for --path.rootfs from the guest's files, as its exporter sees them."""
+    sources = "/sys/devices/system/cpu /sys/devices/system/node /sys/devices/pci* /sys/bus/pci /sys/fs/cgroup"
+    files = f"find {sources} ! -type d -perm -400 ! -name 'resource?*' ! -name rom"
+    # Some files refuse to be read. If one of them matters, the scrapes differ.
+    guest.sh(f"mkdir -p /tmp/copy/proc/self; {files} | xargs cp -P --parents -t /tmp/copy 2>/dev/null || true")
+    guest.sh("cp --parents /proc/meminfo /proc/sys/kernel/random/boot_id /tmp/copy && cp /proc/mounts /tmp/copy/proc")
+    guest.sh("cd /proc/$(cat /tmp/pid10074) && cp status cgroup mounts mountinfo /tmp/copy/proc/self")
+    # The log has no end, so `cat` has to be stopped.
+    guest.sh("mkdir /tmp/copy/dev; timeout 3 cat /dev/kmsg >/tmp/copy/dev/kmsg; test -s /tmp/copy/dev/kmsg")
+    download(guest, "/tmp/copy", target)
+
+
+def test_the_binaries_and_the_kernel_are_the_intended_ones(guest, page_kib):
+    assert "X86-64" in run("readelf", "--file-header", BINARY)
+    assert "AArch64" in run("readelf", "--file-header", ARM64_BINARY)
+    assert guest.sh("uname -m") == "aarch64"
+    assert guest.sh("grep -m 1 KernelPageSize /proc/self/smaps").split()[1] == str(page_kib)
+
+
+def test_every_source_is_up(guest):
+    sources = {each.labels["source"]: each.value for each in scrape(guest).select("topo_source_up")}
+    assert sources.keys() >= {"cpu", "numa", "memory", "cgroup", "pci", "nvml", "kernel_log"}
+    assert set(sources.values()) == {1}
+
+
+def test_nodes_without_cpus(guest):
+    metrics = scrape(guest)
+    assert [metrics.value(f"topo_cpu_{name}") for name in ("packages", "cores", "pus")] == [2, 4, 4]
+    nodes = [(each.labels["cpulist"], each.labels["kind"]) for each in metrics.select("topo_numa_node_info")]
+    assert nodes == [("0-1", "cpu"), ("2-3", "cpu"), ("", "memory"), ("", "gpu"), ("", "memory")]
+    assert per_node(metrics, "cores") == {0: 2, 1: 2, 2: 0, 3: 0, 4: 0}
+    assert metrics.value("topo_cpu_accessible_info", cpulist="0-3", memory_nodes="0-1,3-4") == 1
+    distances = {
+        (int(each.labels["numa_node"]), int(each.labels["peer_numa_node"])): each.value
+        for each in metrics.select("topo_numa_distance")
+    }
+    # An empty node has no distances, since nothing runs on it or is stored in it.
+    assert distances == {(node, peer): DISTANCES[node][peer] for node in (0, 1, 3, 4) for peer in (0, 1, 3, 4)}
+
+
+def test_node_memory(guest):
+    totals = re.findall(r"Node (\d) MemTotal: +(\d+) kB", guest.sh("cat /sys/devices/system/node/node*/meminfo"))
+    expected = {int(node): int(kib) * 1024 for node, kib in totals}
+    assert [node for node, size in expected.items() if size] == [0, 1, 3, 4]
+    assert per_node(scrape(guest), "memory_total_bytes") == expected
+
+
+def test_huge_pages(guest):
+    pool = "/sys/devices/system/node/node4/hugepages/hugepages-2048kB/nr_hugepages"
+    guest.sh(f"echo 3 >{pool}")
+    metrics = scrape(guest)
+    guest.sh(f"echo 0 >{pool}")
+    assert per_node(metrics, "hugepages") == {4: 3}
+    assert metrics.value("topo_numa_node_hugepages_free", numa_node="4", size_bytes="2097152") == 3
+
+
+def test_gpus_are_on_their_nodes(guest):
+    metrics = scrape(guest)
+    for node, cpulist in enumerate(["0-1", "2-3"]):
+        assert metrics.value("topo_gpu_numa_node", pci_bus_id=GPU_BUS[node]) == node
+        assert metrics.value("topo_gpu_info", pci_bus_id=GPU_BUS[node], cpulist=cpulist) == 1
+        assert metrics.value("topo_gpu_available", pci_bus_id=GPU_BUS[node]) == 1
+
+
+def test_follows_a_cpu_going_offline(guest):
+    guest.sh("echo 0 >/sys/devices/system/cpu/cpu3/online")
+    metrics = scrape(guest)
+    guest.sh("echo 1 >/sys/devices/system/cpu/cpu3/online")
+    assert metrics.value("topo_gpu_info", pci_bus_id=GPU_BUS[1], cpulist="2") == 1
+    assert (metrics.value("topo_cpu_cores"), scrape(guest).value("topo_cpu_cores")) == (3, 4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cpus", "policy"),
+    [
+        (f"--gpus=1 --gpu.visible={GPU_BUS[1]}", "2-3", "prefer:1"),
+        (f"--gpus=1 --gpu.visible={GPU_BUS[0]} --memory=bind", "0-1", "bind:0"),
+        ("--gpus=2", "0-3", "prefer (many):0-1"),
+        ("--gpus=2 --memory=interleave", "0-3", "interleave:0-1"),
+    ],
+)
+def test_run_places_its_command(guest, flags, cpus, policy):
+    command = "grep -h -e Cpus_allowed_list -e stack /proc/self/status /proc/self/numa_maps"
+    output = guest.sh(f"topo-exporter run --sample.timeout=60s {flags} -- {command}")
+    assert re.findall(r"Cpus_allowed_list:\t(\S+)\n[0-9a-f]+ (.+) stack ", output) == [(cpus, policy)]
+
+
+def test_whereami_knows_which_gpu_is_local(guest):
+    place = json.loads(guest.sh("taskset -c 3 topo-exporter whereami --format=json --sample.timeout=60s"))
+    assert (place["pu"], place["numa_node"], place["cpulist"]) == (3, 1, "3")
+    assert [(gpu["pci_bus_id"], gpu["local"]) for gpu in place["gpus"]] == [(GPU_BUS[0], False), (GPU_BUS[1], True)]
+
+
+def test_a_crash_in_the_library_costs_only_its_gpu(guest):
+    guest.sh("cp -r /nvml /tmp/crashing && echo fault.memory=segfault >>/tmp/crashing/gpu1")
+    metrics = Scrape(
+        guest.sh("STANDIN_NVML=/tmp/crashing topo-exporter metrics --sample.timeout=60s 2>/tmp/log") + "\n"
+    )
+    assert [metrics.value("topo_gpu_available", pci_bus_id=bus) for bus in GPU_BUS] == [1, 0]
+
+
+def test_the_guests_scrape_equals_that_of_x86_64_for_its_files(guest, standin, tmp_path):
+    """The arm64 binary reads the live kernel, so free memory moves between its scrape and the copy."""
+    arm64 = scrape(guest)
+    copy_kernel_files(guest, tmp_path / "root")
+    download(guest, "/nvml", tmp_path / "nvml")
+    flags = [f"--path.rootfs={tmp_path / 'root'}", f"--nvml.library={standin}", f"--claims.dir={tmp_path / 'claims'}"]
+    with exporter(*FLAGS, *flags, env={"STANDIN_NVML": str(tmp_path / "nvml")}) as server:
+        x86_64 = server.scrape()
+    assert (len(arm64.select("topo_numa_node_info")), arm64.value("topo_gpus")) == (5, 2)
+    assert differences(x86_64, arm64, f"{TIMES}|{FREE_MEMORY}") == ""
+
+
+def test_a_large_machines_scrape_equals_that_of_x86_64(guest, machine):
+    serve(guest, 10075, "--owners=users", "--path.rootfs=/machine/root", env="STANDIN_NVML=/machine/nvml")
+    arm64 = scrape(guest, 10075)
+    with machine.serve(*FLAGS, "--owners=users") as server:
+        x86_64 = server.scrape()
+    assert (arm64.value("topo_cpu_pus"), arm64.value("topo_gpus")) == (288, 8)
+    assert arm64.value("topo_gpu_info", model="NVIDIA GH200 ünïcode") == 1
+    assert differences(x86_64, arm64, TIMES) == ""
