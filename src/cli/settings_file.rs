@@ -21,8 +21,14 @@ const PREFIX: &str = "TOPO_";
 const FILE_VARIABLE: &str = "TOPO_CONFIG_FILE";
 
 /// These start the names of variables that are no settings: those that `pick --format=env` sets,
-/// the Slurm prolog's, and those that Kubernetes makes for a Service with our name.
-const OTHER_VARIABLES: [&str; 3] = ["TOPO_LOCAL_", "TOPO_SLURM_NUMBERING", "TOPO_EXPORTER_"];
+/// those of the Slurm and Spark scripts, and those that Kubernetes makes for a Service with our
+/// name.
+const OTHER_VARIABLES: [&str; 4] = [
+    "TOPO_LOCAL_",
+    "TOPO_SLURM_NUMBERING",
+    "TOPO_SPARK_GPUS",
+    "TOPO_EXPORTER_",
+];
 
 /// A name this few edits from a known one is taken for a misspelling of it.
 const MAX_TYPOS: usize = 3;

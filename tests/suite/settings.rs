@@ -111,6 +111,7 @@ fn a_variable_is_trimmed_unset_if_empty_and_warned_of_if_unknown() {
             format!("{} ", machine.path("claims").display()),
         )
         .env("TOPO_LOCAL_CPULIST", "0-3")
+        .env("TOPO_SPARK_GPUS", "2")
         .env("TOPO_GPU_EXPECTD", "8");
     let output = Output::of(&mut command);
     assert_eq!(output.stderr.lines().count(), 1, "{output:?}");

@@ -489,7 +489,8 @@ fn hosts_are_asked_with_tls_and_a_password_that_is_never_printed() {
     assert_eq!(pick(url, "ca.crt").success(), picked);
     for (start, trusted, cause) in [
         (url, "other.crt", "not trusted"),
-        (url, "missing.crt", "no certificate is trusted"),
+        (url, "missing.crt", "cannot read SSL_CERT_FILE"),
+        (url, "web.yml", "no certificate is trusted"),
         ("https://alice:s3@127.0.0.1", "ca.crt", "not valid for name"),
         (
             "https://alice:s3@localhost",

@@ -31,7 +31,7 @@ pub struct Common {
     )]
     pub threshold: Threshold,
     /// Which GPUs to show: all, none, or indices, UUIDs and PCI addresses separated by commas. This
-    /// overrides CUDA_VISIBLE_DEVICES and TS_VISIBLE_DEVICES
+    /// overrides CUDA_VISIBLE_DEVICES and task-spooler's TS_VISIBLE_DEVICES
     #[arg(
         long = "gpu.visible",
         env = "TOPO_GPU_VISIBLE",

@@ -46,7 +46,7 @@ pub enum Command {
     Status(Status),
     /// Print a line for each problem, and exit 1 if a GPU is faulty, unknown or missing
     Check(Check),
-    /// Forget the faults and connections of one GPU or of all, after a repair or a planned change
+    /// Forget what is remembered about one GPU or all of them, after a repair or a planned change
     Forget(Forget),
     /// Print the best available GPUs
     Pick(Pick),

@@ -1,7 +1,7 @@
 //! Decides which servers to trust: those that the system's authorities vouch for, or those of the
 //! certificates in `SSL_CERT_FILE` and `SSL_CERT_DIR`.
 
-use std::sync::Arc;
+use std::{env, fs::File, sync::Arc};
 
 use anyhow::{Context, bail};
 use rustls::{
@@ -16,6 +16,11 @@ use rustls::{
 };
 
 pub fn client_config() -> anyhow::Result<ClientConfig> {
+    // The library passes over a file that it cannot read, if it finds certificates elsewhere.
+    if let Some(path) = env::var_os("SSL_CERT_FILE") {
+        File::open(&path)
+            .with_context(|| format!("cannot read SSL_CERT_FILE {}", path.display()))?;
+    }
     let found = rustls_native_certs::load_native_certs();
     if found.certs.is_empty() {
         let cause = found.errors.first().map(|error| format!(" ({error})"));
