@@ -17,7 +17,7 @@ test: packages
 
 # Also the tests that need root, and the captures in TOPO_MACHINES.
 test-all: packages
-	cargo test --locked -- --include-ignored
+	cargo test --locked -- --include-ignored --skip long_run
 
 docs: packages
 	UPDATE_GENERATED=1 cargo test --locked --test suite -- golden references_are_current
@@ -60,7 +60,7 @@ bench-standin: release
 	TOPO_EXPORTER_BIN=$(RELEASE) PYTHONPATH=tests/e2e $(VENV)/python tests/bench/standin.py
 
 soak: packages
-	SOAK_SCRAPES=100000 cargo test --locked --release --test suite -- soak --nocapture
+	cargo test --locked --release --test suite -- --ignored long_run --nocapture
 
 fleet: release
 	tests/e2e/tools.sh python prometheus

@@ -15,7 +15,7 @@ from pathlib import Path
 from usage import family, memory_mib
 
 from harness import BINARY, Server, build_standin, run
-from machine import GIB, Machine, write
+from machine import GIB, Machine
 from scenes import IDLE
 
 FRESH = "--sample.min-interval=0s"
@@ -144,9 +144,8 @@ def at_scale(machine: Machine, processes: int) -> None:
             machine.add_process(pid, f"user{pid % 7}", 2000 + pid % 7)
         gpu.set(compute=",".join(f"{pid},{GIB // 16}" for pid in pids))
         gpu.set(activity=IDLE)
-    write(machine.root, {"dev/kmsg": "6,1,1,-;Linux version 6"})
-    (machine.folder / "state").mkdir()
-    with machine.serve(FRESH, "--owners=users", f"--state.dir={machine.folder}/state") as server:
+    machine.add_state_and_kernel_log()
+    with machine.serve(FRESH, "--owners=users") as server:
         time.sleep(3)
         took, scrape = median_ms(lambda: server.get("/metrics")), server.scrape()
         read = sum(series.value for series in scrape.select("topo_gpu_processes"))

@@ -86,6 +86,7 @@ class Machine:
         self.folder, self.standin = folder, standin
         self.root, self.nvml = folder / "root", folder / "nvml"
         self.claims, self.slurm = folder / "claims", folder / "slurm"
+        self.state = folder / "package-state"
         self.gpus: list[Gpu] = []
         for made in (self.nvml, self.claims, self.slurm, self.root / "sys/bus/pci/devices"):
             made.mkdir(parents=True)
@@ -100,7 +101,8 @@ class Machine:
 
     @property
     def flags(self) -> list[str]:
-        return [f"--path.rootfs={self.root}", f"--nvml.library={self.standin}", f"--claims.dir={self.claims}"]
+        flags = [f"--path.rootfs={self.root}", f"--nvml.library={self.standin}", f"--claims.dir={self.claims}"]
+        return [*flags, f"--state.dir={self.state}"] if self.state.exists() else flags
 
     @property
     def env(self) -> dict[str, str]:
@@ -108,6 +110,11 @@ class Machine:
 
     def serve(self, *flags: str) -> AbstractContextManager[Server]:
         return exporter(*self.flags, *flags, env=self.env)
+
+    def add_state_and_kernel_log(self) -> None:
+        """Gives the exporter the two inputs that it has when it is installed from a package."""
+        self.state.mkdir()
+        write(self.root, {"dev/kmsg": "6,1,1,-;Linux version 6"})
 
     def set_driver(self, **keys: object) -> None:
         script(self.nvml / "driver", keys)

@@ -13,6 +13,7 @@ IDLE = ",".join(f"{metric},0" for metric in (1, 2, 3, 5, 10, 11, 12, 13, 20, 21,
 def hgx(folder: Path, standin: Path) -> Machine:
     """Eight GPUs on NVSwitches, two nodes, four NICs. They lack the energy counter, which would stand still."""
     machine = Machine(folder, standin, nics=True)
+    machine.add_state_and_kernel_log()
     for gpu in machine.gpus:
         gpu.set(nvlinks=",".join(["switch"] * 18), nvlink4_errors="0,0,0", activity=IDLE, energy="")
     return machine

@@ -91,7 +91,8 @@ def test_watch_redraws_only_what_changes_and_follows_size_keys_and_suspension(te
     terminal.tmux("pipe-pane", f"cat >{tmp_path}/written")
     machine.gpus[0].set(utilization=41)
     terminal.until("41%")
-    written = wait_for(lambda: "41%" in (text := (tmp_path / "written").read_text()) and text, "the output")
+    wait_for(lambda: "41%" in (tmp_path / "written").read_text(), "the output")
+    written = (tmp_path / "written").read_text()
     assert "Node 0" not in written and "\x1b[2J" not in written
 
     terminal.tmux("resize-window", "-x", "120", "-y", "6")

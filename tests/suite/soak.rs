@@ -1,5 +1,5 @@
-//! Many fresh samples while cards are lost, hang, crash and return. `make soak` sets `SOAK_SCRAPES`
-//! to 100,000.
+//! Many fresh samples while cards are lost, hang, crash and return. The service has a state folder
+//! and a kernel log.
 
 use std::{collections::BTreeMap, fs};
 
@@ -15,6 +15,16 @@ const PHASES: [(&str, usize); 6] = [
     ("fault.memory=segfault", 50),
     ("fault.memory=hang", 100),
     ("fault.memory=", 170),
+];
+/// While a card is lost or hung, each scrape waits 0.2 s for a profiling window. So these phases
+/// keep those faults short.
+const PHASES_WITH_PROFILING: [(&str, usize); 6] = [
+    ("fault.memory=error:15", 3),
+    ("fault.memory=", 197),
+    ("fault.memory=crash", 50),
+    ("fault.memory=segfault", 50),
+    ("fault.memory=hang", 3),
+    ("fault.memory=", 197),
 ];
 const SCRAPES_PER_ROUND: usize = 500;
 /// Memory is counted in pages, so a smaller leak than this needs the long run to show.
@@ -117,12 +127,26 @@ fn neither_process_grows_on_a_sound_machine() {
 
 #[test]
 fn no_scrape_fails_and_nothing_grows() {
-    let scrapes: usize =
-        std::env::var("SOAK_SCRAPES").map_or(2500, |scrapes| scrapes.parse().unwrap());
-    let machine = Machine::new(4);
+    soak(&Machine::new(4).remembering(), PHASES, 2500);
+}
+
+#[test]
+#[ignore = "takes a quarter of an hour, and `make soak` runs it"]
+fn long_run_with_profiling() {
+    let machine = Machine::new(4).remembering();
+    (0..4).for_each(|gpu| machine.gpu(gpu, ACTIVITY));
+    let profiled = soak(&machine, PHASES_WITH_PROFILING, 100_000);
+    println!("{profiled} scrapes had profiling values");
+    assert!(profiled > 10_000);
+}
+
+/// Returns how many scrapes had profiling values.
+fn soak(machine: &Machine, phases: [(&str, usize); 6], scrapes: usize) -> usize {
+    machine.log("Linux version 6");
     let healthy = fs::read(machine.path("nvml/gpu0")).unwrap();
     let server = machine.serve("--sample.timeout=1s --nvml.hang-after=1s");
     server.until(["available"; 4]);
+    let mut profiled = 0;
     let mut verdicts = BTreeMap::new();
     let mut both_processes = Vec::new();
     let mut service_memory_kib = Vec::new();
@@ -134,8 +158,9 @@ fn no_scrape_fails_and_nothing_grows() {
         }
 
         let gpu = 1 + round % 3;
-        for (fault, scrapes) in PHASES {
+        for (fault, scrapes) in phases {
             machine.gpu(gpu, fault);
+            machine.log(&xid_line(0, "13, pid=7, name=job, exception"));
             for n in 0..scrapes {
                 // A value that changes every time shows that the sample is fresh.
                 fs::write(
@@ -156,6 +181,7 @@ fn no_scrape_fails_and_nothing_grows() {
                     fault.ends_with('=') || scrape.verdict(gpu) != "available",
                     "{place}"
                 );
+                profiled += usize::from(scrape.of(0, "gpu_occupancy_ratio").is_some());
                 *verdicts.entry(scrape.verdict(gpu)).or_insert(0) += 1;
             }
         }
@@ -184,4 +210,12 @@ fn no_scrape_fails_and_nothing_grows() {
     assert!(last.descriptors <= first.descriptors + 2, "{quarters:?}");
     // A crowded machine may grow the pool of reader threads from 1 to 12.
     assert!(last.threads <= first.threads + 11, "{quarters:?}");
+    let last_scrape = server.scrape();
+    for source in ["kernel_log", "state"] {
+        assert_eq!(
+            last_scrape.get(&format!("source_up source={source}")),
+            Some(1.0)
+        );
+    }
+    profiled
 }
