@@ -164,7 +164,8 @@ impl Turn<'_> {
             let file = path.join(record.to_string());
             match File::create_new(&file) {
                 Ok(_) => claim.records.push(file),
-                // The holder has claimed the card before, and keeps it even if this claim is dropped.
+                // The holder has claimed the card before, and keeps it even if this claim is
+                // dropped.
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                 Err(error) => return Err(error),
             }

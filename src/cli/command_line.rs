@@ -15,8 +15,8 @@ pub struct Parsed {
 }
 
 impl CommandLine {
-    /// Flags may come before the subcommand, as in `--log.level=debug status`. They are moved behind
-    /// it, where the parser expects them.
+    /// Flags may come before the subcommand, as in `--log.level=debug status`. They are moved
+    /// behind it, where the parser expects them.
     pub fn of_process() -> Self {
         let mut arguments: Vec<OsString> = env::args_os().collect();
         let cli = Cli::command();

@@ -49,7 +49,8 @@ pub fn client(remote: &Remote, flags: &Common, typed_flags: &[String]) -> anyhow
 pub fn pick(flags: &Pick, client: &Client) -> anyhow::Result<ExitCode> {
     ensure!(
         matches!(flags.format, PickFormat::Uuid | PickFormat::Json),
-        "--hosts needs --format=uuid or json, because the other formats apply only to the local machine"
+        "--hosts needs --format=uuid or json, because the other formats apply only to the local \
+         machine"
     );
     let wanted = flags.need.wanted();
     let attempt = async || Ok(choose_among(&client.ask_for_snapshots().await, &wanted));

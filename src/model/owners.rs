@@ -67,7 +67,8 @@ impl Claims {
     }
 
     /// A claim that is made inside `depth` other claims of its card locks this key too. That lock
-    /// tells it from the outer claims even when its record has ended and only its children are left.
+    /// tells it from the outer claims even when its record has ended and only its children are
+    /// left.
     pub fn inner_key(uuid: &GpuUuid, depth: usize) -> i64 {
         Self::key(&GpuUuid(format!("{uuid}/{depth}")))
     }

@@ -104,7 +104,8 @@ pub struct XidTally {
     pub last: Moment,
     /// When the last fatal one came, as a time since boot.
     pub last_fatal: Option<Duration>,
-    /// How many each channel has reported since the last pause. The largest is the number of errors.
+    /// How many each channel has reported since the last pause. The largest is the number of
+    /// errors.
     recent: [u64; XidChannel::COUNT],
 }
 

@@ -112,18 +112,27 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(10074), failure_persistence: None, ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(10074),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
 
         #[test]
         fn the_text_is_that_of_the_prometheus_crate(
             labels in prop::array::uniform2("(?s)([\\\\\"\n,{}]|.){0,6}"),
-            value in prop_oneof![prop::num::f64::NORMAL, any::<i64>().prop_map(|it| it as f64), (0u32..9).prop_map(f64::from)],
+            value in prop_oneof![
+                prop::num::f64::NORMAL,
+                any::<i64>().prop_map(|it| it as f64),
+                (0u32..9).prop_map(f64::from),
+            ],
         ) {
             let gauges = GaugeVec::new(Opts::new("name", "Help."), &["a", "b"]).unwrap();
             gauges.with_label_values(&labels).set(value);
             let mut text = String::new();
             let shared = SharedLabels::new([("a", &labels[0])]);
-            FamilyWriter::new(&mut text, "name", "Help.", Kind::Gauge).add(&shared, [("b", &labels[1])], value);
+            FamilyWriter::new(&mut text, "name", "Help.", Kind::Gauge)
+                .add(&shared, [("b", &labels[1])], value);
             prop_assert_eq!(text, TextEncoder.encode_to_string(&gauges.collect()).unwrap());
         }
     }

@@ -10,7 +10,8 @@ use crate::model::{Claimer, Holders, UserProcess};
 /// Any further holders are only counted.
 const MAX_HOLDERS: usize = 4;
 
-/// Returns a text such as `slurm alice/42, alice 20.0 GiB`, or `None` if no job is known to hold it.
+/// Returns a text such as `slurm alice/42, alice 20.0 GiB`, or `None` if no job is known to hold
+/// it.
 pub fn held_by(holders: &Holders) -> Option<String> {
     let mut texts = Vec::new();
     for workload in &holders.workloads {

@@ -2,7 +2,9 @@
 
 use super::settings::SessionMode;
 use crate::{
-    model::{Answer, Binding, Cause, Gap, Gpu, NvmlStatus, Reason, Remedy, Slot, Snapshot, State},
+    model::{
+        Answer, Binding, Cause, Gap, Gpu, NvmlStatus, Reason, Remedy, Slot, Snapshot, Source, State,
+    },
     read::nvml::session::Plan,
 };
 
@@ -20,6 +22,9 @@ pub fn plan(mode: SessionMode, snapshot: &Snapshot) -> Plan {
         SessionMode::Auto if !is_starting && snapshot.gpus.iter().any(awaits_repair) => {
             Plan::ReleaseForRepair
         }
+        SessionMode::Auto if !is_starting && may_release_for_degraded_card(snapshot) => {
+            Plan::ReleaseForRepair
+        }
         SessionMode::Auto | SessionMode::Hold if may_hide_a_repair(snapshot) => Plan::Renew,
         SessionMode::Auto | SessionMode::Hold => Plan::Hold,
     }
@@ -35,9 +40,16 @@ fn awaits_repair(gpu: &Gpu) -> bool {
     let mut causes = gpu.verdict.causes.iter();
     causes.any(|cause| cause.state() == Some(State::Faulty) && *cause != Cause::FabricStuck)
         || gpu.verdict.has(Reason::DriverHung)
-        // A degraded card goes on taking jobs, and can be reset only once it has none.
-        || (gpu.verdict.remedy() == Some(Remedy::Reset) && gpu.compute_processes == Some(0))
         || mig.is_some_and(|mig| mig.change_pending)
+}
+
+/// A degraded card goes on taking jobs, perhaps for weeks, and can be reset only while it has none.
+/// A closed driver gives no Xid events, so the kernel log must be there to give them instead.
+fn may_release_for_degraded_card(snapshot: &Snapshot) -> bool {
+    let kernel_log = snapshot.sample.sources.get(&Source::KernelLog);
+    let can_be_reset =
+        |gpu: &Gpu| gpu.verdict.remedy() == Some(Remedy::Reset) && gpu.compute_processes == Some(0);
+    kernel_log.is_some_and(|log| log.problem.is_none()) && snapshot.gpus.iter().any(can_be_reset)
 }
 
 /// NVML makes its list of cards when it starts, and does not try a broken card again.

@@ -57,7 +57,8 @@ fn cuda_devices(snapshot: &Snapshot) -> Vec<&Gpu> {
     devices.into_values().collect()
 }
 
-/// Returns a whole card's position among the cards on the bus that share its node, and their number.
+/// Returns a whole card's position among the cards on the bus that share its node, and their
+/// number.
 fn place_on_node(snapshot: &Snapshot, gpu: &Gpu) -> Option<(usize, usize)> {
     if !gpu.slices.is_empty() {
         return None;

@@ -196,14 +196,19 @@ fn a_stuck_worker_does_not_blind_the_card_that_inherits_its_index() {
 }
 
 #[test]
-fn a_degraded_card_that_needs_a_reset_is_released_once_it_has_no_job() {
+fn a_degraded_card_that_needs_a_reset_is_released_once_idle_unless_xids_would_be_lost() {
     let machine = Machine::new(1);
     machine.job(0, GIB);
     machine.gpu(0, "ecc=0,1");
+    let without_kernel_log = machine.serve("");
+    without_kernel_log.until(["busy processes"]);
+    machine.log("Linux version 6");
     let server = machine.serve("");
     assert_eq!(server.until(["busy processes"]).health(0), "ecc -> reset");
     assert!(server.holds_driver());
     machine.gpu(0, "compute= memory=1000,0,0");
     server.until(["available"]);
     eventually("the driver's release", || !server.holds_driver());
+    without_kernel_log.until(["available"]);
+    assert!(without_kernel_log.holds_driver());
 }

@@ -45,8 +45,9 @@ pub fn client_config() -> anyhow::Result<ClientConfig> {
         .with_no_client_auth())
 }
 
-/// `openssl req -x509` marks a self-signed certificate as an authority's. Prometheus and curl accept
-/// a server that presents such a certificate if they trust it, but rustls by itself does not.
+/// `openssl req -x509` marks a self-signed certificate as an authority's. Prometheus and curl
+/// accept a server that presents such a certificate if they trust it, but rustls by itself does
+/// not.
 #[derive(Debug)]
 struct Verifier {
     usual: Arc<WebPkiServerVerifier>,

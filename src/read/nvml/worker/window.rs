@@ -15,8 +15,9 @@ use crate::model::{Gap, Reading};
 const SHORTEST_WINDOW: Duration = Duration::from_secs(1);
 const LONGEST_WINDOW: Duration = Duration::from_secs(600);
 
-/// NVML refreshes the profiling counters about this often. Over a shorter window it gives zeros, and
-/// calls that a success. No two readings that are kept are closer, which also bounds their number.
+/// NVML refreshes the profiling counters about this often. Over a shorter window it gives zeros,
+/// and calls that a success. No two readings that are kept are closer, which also bounds their
+/// number.
 const COUNTER_REFRESH: Duration = Duration::from_millis(100);
 
 /// This window is for a worker that will not see another sample.
