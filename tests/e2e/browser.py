@@ -60,7 +60,15 @@ class Tab:
         self.events.clear()
         if error := self.call("Page.navigate", url=url).get("errorText"):
             raise ConnectionError(f"{url}: {error}")
-        while not self.seen("Page.loadEventFired"):
+        self.wait_for_event("Page.loadEventFired")
+
+    def go_back(self) -> None:
+        self.events.clear()
+        self.evaluate("history.back()")
+        self.wait_for_event("Page.frameNavigated")
+
+    def wait_for_event(self, event: str) -> None:
+        while not self.seen(event):
             self.events.append(self._receive())
 
     def press(self, key: str, code: int, text: str = "") -> None:

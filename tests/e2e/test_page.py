@@ -190,8 +190,7 @@ def test_says_when_the_service_is_silent_or_gone_and_back_offers_nothing_old(tab
         tab.open(server.url)
         tab.open(server.url + "/-/healthy")
         machine.gpus[0].use(GIB, pid=4100)
-        tab.evaluate("history.back()")
-        wait_for(lambda: tab.seen("Page.frameNavigated")[1:] or tab.evaluate("0"), "the way back")
+        tab.go_back()
         wait_for(lambda: texts(tab, ".headline") == ["0 of 1 GPU available"], "a new reading")
 
         server.process.send_signal(signal.SIGSTOP)
