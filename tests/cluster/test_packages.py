@@ -61,8 +61,9 @@ def open_files(guest):
     return guest.sh(f"for pid in {pids}; do ls -l /proc/$pid/fd; done").split()
 
 
-def follow_the_docs(guest, first_words):
-    (commands,) = re.findall(f"```sh\n({first_words} .*?)```", DOCS.read_text(), re.DOTALL)
+def follow_the_docs(guest, first_words, page="install.md"):
+    text = re.sub(r"(?m)^ +", "", DOCS.with_name(page).read_text())
+    (commands,) = re.findall(f"```sh\n({first_words} .*?)```", text, re.DOTALL)
     guest.sh("sh -e", stdin=commands.replace("sudo ", ""))
 
 
@@ -153,11 +154,11 @@ def test_the_service_sees_other_users_processes_and_claims(guest):
 def test_the_service_can_be_given_a_private_web_config(guest):
     guest.make_certificate("localhost")
     guest.sh(
-        "umask 077 && cp tls.* /etc/topo-exporter && cat >/etc/topo-exporter/web-config.yml"
-        f" && sed -i '/TOPO_WEB_CONFIG_FILE/s/^#//' {SETTINGS}",
-        stdin="tls_server_config: {cert_file: tls.crt, key_file: tls.key}",
+        "cd /etc/topo-exporter && install -m 644 ~/tls.crt server.crt && install -m 600 ~/tls.key server.key"
+        " && umask 077 && cat >web-config.yml",
+        stdin="tls_server_config: {cert_file: server.crt, key_file: server.key}",
     )
-    follow_the_docs(guest, "sudo chgrp")
+    follow_the_docs(guest, "cd /etc/topo-exporter\nsudo chgrp", page="security.md")
     assert guest.scrape("https://localhost:10074", curl="--cacert tls.crt").value("topo_gpus") == 2
 
 
