@@ -61,22 +61,23 @@ impl Client {
         join_all(self.addresses.iter().map(ask)).await
     }
 
-    /// Also asks for the problems that a snapshot does not show, such as a missing card. The two
-    /// requests share one sample.
+    /// Also asks for the problems that a snapshot does not show, such as a missing card. A host's
+    /// two requests go out together, so that they share one sample.
     pub async fn ask_for_snapshots_and_problems(&self) -> Vec<HostReply> {
         let deadline = Instant::now() + self.timeout;
-        let ask = |address| self.machine_problems(address, deadline);
-        let (mut replies, all_problems) = tokio::join!(
-            self.ask_for_snapshots(),
-            join_all(self.addresses.iter().map(ask))
-        );
-        for (reply, problems) in replies.iter_mut().zip(all_problems) {
-            if let Ok(machine) = &mut reply.machine {
-                let unknown = |cause| vec![format!("Its health check {cause}")];
-                machine.problems = problems.unwrap_or_else(unknown);
+        let ask = async |address: &Address| {
+            let (machine, problems) = tokio::join!(
+                self.machine(address, deadline),
+                self.machine_problems(address, deadline)
+            );
+            let problems =
+                problems.unwrap_or_else(|cause| vec![format!("Its health check {cause}")]);
+            HostReply {
+                host: address.label.clone(),
+                machine: machine.map(|it| RemoteMachine { problems, ..it }),
             }
-        }
-        replies
+        };
+        join_all(self.addresses.iter().map(ask)).await
     }
 
     async fn machine(&self, address: &Address, deadline: Instant) -> Result<RemoteMachine, String> {
