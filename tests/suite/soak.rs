@@ -131,7 +131,7 @@ fn no_scrape_fails_and_nothing_grows() {
 }
 
 #[test]
-#[ignore = "takes a quarter of an hour, and `make soak` runs it"]
+#[ignore = "takes up to 20 minutes, and `make soak` runs it"]
 fn long_run_with_profiling() {
     let machine = Machine::new(4).remembering();
     (0..4).for_each(|gpu| machine.gpu(gpu, ACTIVITY));
