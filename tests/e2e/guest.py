@@ -43,10 +43,15 @@ export STANDIN_NVML=/nvml TOPO_NVML_LIBRARY=/libnvidia-ml.so.1 TOPO_CLAIMS_DIR=/
 exec <>/dev/$SHELL_PORT >&0 2>&0
 stty raw -echo
 echo "exit status 0"
-while read -r command; do
-    sh -c "$command" </dev/null
-    printf '\\nexit status %d\\n' $?
-done
+# Orphans that end send their signal to init, and a signal makes `read` drop the start of its line.
+# So a child of init does the reading.
+(
+    while read -r command; do
+        sh -c "$command" </dev/null
+        printf '\\nexit status %d\\n' $?
+    done
+)
+poweroff -f
 """
 
 
