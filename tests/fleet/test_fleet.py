@@ -15,6 +15,7 @@ import yaml
 
 from replay import backfill, replay
 from support.grafana import DASHBOARDS, ask
+from support.processes import wait_for
 from support.prometheus import RULES, prometheus
 from support.scenes import SCENES
 
@@ -101,15 +102,20 @@ def report(times, limit):
 
 
 def test_every_rule_group_evaluates_in_under_two_seconds(fleet):
-    evaluations: defaultdict[str, dict[str, float]] = defaultdict(dict)
-    while min(len(evaluations[group["name"]]) for group in GROUPS) < 4:
-        for group in fleet.api("rules", {"type": "record"})["groups"]:
-            evaluations[group["name"]][group["lastEvaluation"]] = group["evaluationTime"]
+    # The durations are exact to a nanosecond, so no two evaluations have the same.
+    durations: dict[str, set[float]] = {group["name"]: set() for group in GROUPS}
+
+    def each_group_ran_four_times():
         time.sleep(INTERVAL / 3)
+        for each in fleet.server.scrape().select("prometheus_rule_group_last_duration_seconds"):
+            durations[each.labels["rule_group"].rpartition(";")[2]].add(each.value)
+        return min(map(len, durations.values())) >= 4
+
+    wait_for(each_group_ran_four_times, "four evaluations of each rule group", 600)
     assert {rule["health"] for group in fleet.api("rules")["groups"] for rule in group["rules"]} == {"ok"}
     assert fleet.query('count(ALERTS{alertname="TopoGpuFaulty"})')[0].value == 2 * MIX["broken"]
     print(f"\n{fleet.query('count(ALERTS)')[0].value:.0f} alerts are pending or firing")
-    report({name: list(each.values()) for name, each in evaluations.items()}, limit=2)
+    report(durations, limit=2)
 
 
 def test_every_fleet_panel_answers_in_under_one_second(fleet):
